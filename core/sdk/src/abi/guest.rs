@@ -1,0 +1,178 @@
+//! The plugin's end: turns a [`Plugin`] into a C description, and keeps its panics on this side.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use super::decode;
+use super::encode::{Arena, text};
+use super::raw::*;
+use crate::{Plugin, Report, Result, Row, Rule, Run, Tensor};
+
+thread_local! {
+    static PANIC_PLACE: RefCell<String> = const { RefCell::new(String::new()) };
+}
+
+/// A plugin's C description, which lives as long as the process.
+pub struct Descriptor(*const AuditPlugin);
+
+// SAFETY: the description and all that it points to are never written to or freed.
+unsafe impl Send for Descriptor {}
+// SAFETY: as above.
+unsafe impl Sync for Descriptor {}
+
+impl Descriptor {
+    pub fn of<P: Plugin>() -> Self {
+        let describe = |rule: &Rule| AuditRule {
+            size: size_of::<AuditRule>(),
+            name: text(rule.name),
+            summary: text(rule.summary),
+            explanation: text(rule.explanation),
+            symptom: rule.symptom.into(),
+        };
+        let arena = Box::leak(Box::new(Arena::default()));
+        let plugin = AuditPlugin {
+            size: size_of::<AuditPlugin>(),
+            abi_major: ABI_MAJOR,
+            abi_minor: ABI_MINOR,
+            name: text(P::NAME),
+            version: text(P::VERSION),
+            summary: text(P::SUMMARY),
+            rules: arena.pointers(P::RULES.iter().map(describe).collect()),
+            rule_count: P::RULES.len(),
+            check: Some(check::<P>),
+        };
+        Self(arena.array(vec![plugin]))
+    }
+
+    /// For a shared library. It has a panic hook of its own, which is silenced because the host reports the panic.
+    pub fn exported<P: Plugin>() -> Self {
+        std::panic::set_hook(Box::new(|panic| {
+            PANIC_PLACE.set(panic.location().map(|place| format!(" ({place})")).unwrap_or_default());
+        }));
+        Self::of::<P>()
+    }
+
+    pub fn as_ptr(&self) -> *const AuditPlugin {
+        self.0
+    }
+}
+
+unsafe extern "C" fn check<P: Plugin>(raw: *const AuditRun) -> i32 {
+    // SAFETY: the host passes a run that is valid until this call returns.
+    let host = Connection { run: unsafe { decode::sized(raw) }, during_check: PhantomData };
+    let mut report = Report::default();
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        // SAFETY: as above.
+        P::check(&Run { tables: unsafe { decode::tables(&host.run) }, host }, &mut report)
+    }));
+    let failure = match outcome {
+        Ok(result) => result.err().map(|error| error.to_string()),
+        Err(panic) => {
+            let said = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            Some(format!("it panicked: {}{}", said.unwrap_or("no message"), PANIC_PLACE.take()))
+        }
+    };
+    host.send(&report, failure.as_deref());
+    failure.is_some().into()
+}
+
+/// The host's functions. Raw pointers keep it on the thread that called `check`.
+#[derive(Clone, Copy)]
+pub(crate) struct Connection<'host> {
+    run: AuditRun,
+    during_check: PhantomData<&'host ()>,
+}
+
+impl Connection<'_> {
+    pub fn read_floats(&self, tensor: &Tensor, elements: Range<u64>, visit: &mut dyn FnMut(u64, &[f32])) -> Result<()> {
+        self.read(tensor, elements, ENCODING_FLOAT32, &mut |chunk| {
+            // SAFETY: a float32 chunk holds `count` aligned values until this callback returns.
+            visit(chunk.first, unsafe { decode::slice(chunk.data.cast(), chunk.count as usize) });
+        })
+    }
+
+    pub fn read_stored(&self, tensor: &Tensor, elements: Range<u64>, visit: &mut dyn FnMut(u64, &[u8])) -> Result<()> {
+        // The size comes from the host's table, since the caller's copy of the tensor may have been edited.
+        // SAFETY: the table is valid during `check`.
+        let listed = unsafe { decode::slice(self.run.tensors, self.run.tensor_count) }.get(tensor.index);
+        // SAFETY: as above.
+        let dtype = crate::Dtype::from_code(listed.map_or(0, |&listed| unsafe { decode::sized(listed) }.dtype));
+        self.read(tensor, elements, ENCODING_STORED, &mut |chunk| {
+            // SAFETY: a stored chunk holds `count` elements of the tensor's dtype until this callback returns.
+            visit(chunk.first, unsafe { decode::slice(chunk.data.cast(), chunk.count as usize * dtype.size()) });
+        })
+    }
+
+    fn read(
+        &self,
+        tensor: &Tensor,
+        elements: Range<u64>,
+        encoding: u32,
+        visit: &mut dyn FnMut(&AuditChunk),
+    ) -> Result<()> {
+        let read = self.run.read.ok_or("this host cannot read tensors")?;
+        let request = AuditRead {
+            size: size_of::<AuditRead>(),
+            tensor: tensor.index,
+            first: elements.start,
+            count: elements.end.saturating_sub(elements.start),
+            encoding,
+            memory: MEMORY_HOST,
+        };
+        // SAFETY: the host's own function, with its context, during `check`.
+        match with_callback(visit, |visit, user| unsafe { read(self.run.context, &request, Some(visit), user) }) {
+            0 => Ok(()),
+            _ => Err(format!("could not read {}", tensor.name).into()),
+        }
+    }
+
+    pub fn rows(&self, visit: &mut dyn FnMut(&Row)) -> Result<()> {
+        let rows = self.run.rows.ok_or("this host cannot read data")?;
+        let mut on_row = |raw: &AuditRow| {
+            // SAFETY: the row is valid until this callback returns, and `visit` cannot keep it.
+            let (sequences, fields) = unsafe {
+                let sequences = decode::each(raw.sequences, raw.sequence_count).map(|raw| decode::sequence(&raw));
+                (sequences.collect::<Vec<_>>(), decode::value(&raw.fields))
+            };
+            visit(&Row::new(raw.number, &sequences, &fields));
+        };
+        // SAFETY: the host's own function, with its context, during `check`.
+        match with_callback(&mut on_row, |visit, user| unsafe { rows(self.run.context, Some(visit), user) }) {
+            0 => Ok(()),
+            _ => Err("could not read the data".into()),
+        }
+    }
+
+    fn send(&self, report: &Report, failure: Option<&str>) {
+        let AuditRun { context, report: Some(add), skip: Some(skip), fail: Some(fail), .. } = self.run else { return };
+        // SAFETY: the host's own functions, with its context; it copies what they are given before they return.
+        unsafe {
+            report.findings.iter().for_each(|finding| add(context, &Arena::default().finding(finding)));
+            report.skipped.iter().for_each(|(rule, reason)| skip(context, text(rule), text(reason)));
+            failure.into_iter().for_each(|reason| fail(context, text(reason)));
+        }
+    }
+}
+
+/// Lends `visit` to a C function. A panic in it stops the iteration, and resumes once the host's frames are gone.
+fn with_callback<T: Copy + Default>(visit: &mut dyn FnMut(&T), call: impl FnOnce(Visit<T>, *mut c_void) -> i32) -> i32 {
+    struct State<'a, T> {
+        visit: &'a mut dyn FnMut(&T),
+        panic: Option<Box<dyn Any + Send>>,
+    }
+
+    unsafe extern "C" fn trampoline<T: Copy + Default>(user: *mut c_void, item: *const T) -> i32 {
+        // SAFETY: `user` is the state below, which outlives `call`, and `item` is valid during this callback.
+        let (state, item) = unsafe { (&mut *user.cast::<State<T>>(), decode::sized(item)) };
+        state.panic = catch_unwind(AssertUnwindSafe(|| (state.visit)(&item))).err();
+        state.panic.is_some().into()
+    }
+
+    let mut state = State { visit, panic: None };
+    let status = call(trampoline::<T>, (&raw mut state).cast());
+    state.panic.map_or(status, |panic| resume_unwind(panic))
+}

@@ -1,0 +1,100 @@
+//! `audit_plugin.h` in Rust. The header documents each field, and a test compares the two layouts.
+
+use std::ffi::c_void;
+
+pub const ABI_MAJOR: u32 = 1;
+pub const ABI_MINOR: u32 = 0;
+pub const NONE: i64 = -1;
+
+pub const VALUE_NULL: u32 = 0;
+pub const VALUE_BOOL: u32 = 1;
+pub const VALUE_INT: u32 = 2;
+pub const VALUE_FLOAT: u32 = 3;
+pub const VALUE_TEXT: u32 = 4;
+pub const VALUE_LIST: u32 = 5;
+pub const VALUE_MAP: u32 = 6;
+pub const VALUE_TENSOR: u32 = 7;
+
+pub const ENCODING_STORED: u32 = 0;
+pub const ENCODING_FLOAT32: u32 = 1;
+pub const MEMORY_HOST: u32 = 0;
+pub const MEMORY_CUDA: u32 = 1;
+
+pub type Visit<T> = unsafe extern "C" fn(user: *mut c_void, item: *const T) -> i32;
+
+/// A struct's name, its size, and each field's name and offset.
+pub type Layout = (&'static str, usize, &'static [(&'static str, usize)]);
+
+macro_rules! c_structs {
+    ($($name:ident { $($field:ident: $type:ty),* $(,)? })*) => {
+        $(
+            #[repr(C)]
+            #[derive(Clone, Copy, Debug, Default)]
+            pub struct $name {
+                $(pub $field: $type,)*
+            }
+        )*
+
+        pub const LAYOUTS: &[Layout] = &[$(
+            (stringify!($name), size_of::<$name>(), &[$((stringify!($field), std::mem::offset_of!($name, $field)),)*]),
+        )*];
+    };
+}
+
+c_structs! {
+    AuditText { data: *const u8, length: usize }
+    AuditValue {
+        kind: u32, key: AuditText, integer: i64, number: f64, text: AuditText,
+        items: *const AuditValue, item_count: usize,
+    }
+    AuditStats {
+        size: usize, finite: u64, nan: u64, pos_inf: u64, neg_inf: u64, zeros: u64,
+        min: f64, max: f64, mean: f64, rms: f64,
+    }
+    AuditTensor {
+        size: usize, file: usize, name: AuditText, dtype: u32, role: u32, origin: u32,
+        shape: *const u64, rank: usize, stats: *const AuditStats, position: i64, parameter: i64,
+    }
+    AuditObservation {
+        size: usize, id: usize, kind: u32, subject: AuditText, detail: AuditText, amount: u64,
+        tensors: *const usize, tensor_count: usize,
+    }
+    AuditFile {
+        size: usize, path: AuditText, format: AuditText, bytes: u64, origin: u32, metadata: AuditValue,
+        observations: *const *const AuditObservation, observation_count: usize,
+    }
+    AuditSetting { size: usize, key: AuditText, value: AuditValue, source: u32, place: AuditText, spelling: AuditText }
+    AuditData { size: usize, path: AuditText, bos: i64, pad: i64, eos: *const i64, eos_count: usize }
+    AuditSequence {
+        size: usize, side: u32, input_ids: *const i64, input_id_count: usize, labels: *const i64, label_count: usize,
+        attention_mask: *const i64, attention_mask_count: usize,
+    }
+    AuditRow {
+        size: usize, number: u64, sequences: *const *const AuditSequence, sequence_count: usize, fields: AuditValue,
+    }
+    AuditRead { size: usize, tensor: usize, first: u64, count: u64, encoding: u32, memory: u32 }
+    AuditChunk { size: usize, first: u64, count: u64, data: *const c_void, stream: *mut c_void }
+    AuditFinding {
+        size: usize, rule: AuditText, severity: u32, message: AuditText, fix: AuditText, file: i64,
+        tensors: *const usize, tensor_count: usize, observations: *const usize, observation_count: usize,
+        evidence: AuditValue, change: AuditValue,
+    }
+    AuditRun {
+        size: usize, abi_major: u32, abi_minor: u32, context: *mut c_void,
+        files: *const *const AuditFile, file_count: usize,
+        tensors: *const *const AuditTensor, tensor_count: usize,
+        settings: *const *const AuditSetting, setting_count: usize,
+        training: u32, data: *const AuditData,
+        read: Option<unsafe extern "C" fn(*mut c_void, *const AuditRead, Option<Visit<AuditChunk>>, *mut c_void) -> i32>,
+        rows: Option<unsafe extern "C" fn(*mut c_void, Option<Visit<AuditRow>>, *mut c_void) -> i32>,
+        report: Option<unsafe extern "C" fn(*mut c_void, *const AuditFinding)>,
+        skip: Option<unsafe extern "C" fn(*mut c_void, AuditText, AuditText)>,
+        fail: Option<unsafe extern "C" fn(*mut c_void, AuditText)>,
+    }
+    AuditRule { size: usize, name: AuditText, summary: AuditText, explanation: AuditText, symptom: u32 }
+    AuditPlugin {
+        size: usize, abi_major: u32, abi_minor: u32, name: AuditText, version: AuditText, summary: AuditText,
+        rules: *const *const AuditRule, rule_count: usize,
+        check: Option<unsafe extern "C" fn(*const AuditRun) -> i32>,
+    }
+}

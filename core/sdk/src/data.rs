@@ -1,0 +1,64 @@
+use crate::Value;
+
+/// The label of a token that the loss ignores.
+pub const IGNORE_INDEX: i64 = -100;
+
+/// The training data, and the special tokens of the model that reads it.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Data {
+    /// The path given to `--data`.
+    pub path: String,
+    /// The start token.
+    pub bos: Option<i64>,
+    /// The padding token, which may be an end token too.
+    pub pad: Option<i64>,
+    /// Every token that ends a generation.
+    pub eos: Vec<i64>,
+}
+
+coded_enum! {
+    /// Which of a row's sequences this is.
+    Side {
+        /// The only one, or one document of a packed row.
+        Single = 0 "single",
+        /// The preferred answer of a pair.
+        Chosen = 1 "chosen",
+        /// The other answer of a pair.
+        Rejected = 2 "rejected",
+    }
+}
+
+/// Tokens as they enter the model, before truncation and before the labels' shift.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Sequence<'a> {
+    /// Which of the row's sequences this is.
+    pub side: Side,
+    /// The token ids.
+    pub input_ids: &'a [i64],
+    /// The row's labels or, when it has none, its ids with [`IGNORE_INDEX`] wherever a mask says so.
+    /// A faulty row's may have another length than the ids.
+    pub labels: &'a [i64],
+    /// The attention mask, if the row has one.
+    pub attention_mask: Option<&'a [i64]>,
+}
+
+/// One row of the training data.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Row<'a> {
+    /// Its line in the file or, where rows are not lines, its place; from 1.
+    pub number: u64,
+    /// Empty when the columns fit no known layout.
+    pub sequences: &'a [Sequence<'a>],
+    /// Every column by name. Those that hold tokens are `Null` here.
+    pub fields: &'a Value,
+}
+
+impl<'a> Row<'a> {
+    #[doc(hidden)]
+    pub fn new(number: u64, sequences: &'a [Sequence<'a>], fields: &'a Value) -> Self {
+        Self { number, sequences, fields }
+    }
+}

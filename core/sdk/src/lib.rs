@@ -1,0 +1,57 @@
+//! Write plugins for `audit` in safe Rust.
+//!
+//! A plugin implements [`Plugin`] and is exported from a `cdylib` with [`export_plugin!`]:
+//!
+//! ```
+//! use ckpt_audit_sdk::{Finding, Plugin, Report, Result, Role, Rule, Run, export_plugin};
+//!
+//! const ALL_ZERO: Rule = Rule::new("all-zero", "A weight matrix holds only zeros", "It may never have been loaded.");
+//!
+//! struct DeadLayer;
+//!
+//! impl Plugin for DeadLayer {
+//!     const NAME: &str = "dead-layer";
+//!     const VERSION: &str = "0.1.0";
+//!     const SUMMARY: &str = "Finds layers that cannot pass a signal";
+//!     const RULES: &[Rule] = &[ALL_ZERO];
+//!
+//!     fn check(run: &Run, report: &mut Report) -> Result<()> {
+//!         for tensor in run.subjects().filter(|t| t.role == Role::Weight && t.shape.len() == 2 && t.is_all_zero()) {
+//!             let message = format!("{} is all zero", tensor.name);
+//!             report.add(Finding::warning(&ALL_ZERO, message).fix("initialise it").tensors([tensor]));
+//!         }
+//!         Ok(())
+//!     }
+//! }
+//!
+//! export_plugin!(DeadLayer);
+//! ```
+//!
+//! The same interface for C is `include/audit_plugin.h`.
+
+#![deny(unsafe_code, missing_docs)]
+
+#[macro_use]
+mod coded;
+
+#[doc(hidden)]
+#[allow(unsafe_code, missing_docs)]
+pub mod abi;
+mod data;
+mod file;
+mod finding;
+mod plugin;
+mod recipe;
+mod run;
+mod tensor;
+pub mod text;
+mod value;
+
+pub use data::{Data, IGNORE_INDEX, Row, Sequence, Side};
+pub use file::{File, Observation, Observed};
+pub use finding::{Finding, Report, Severity};
+pub use plugin::{Error, Plugin, Result, Rule};
+pub use recipe::{Recipe, Setting, Source};
+pub use run::Run;
+pub use tensor::{Dtype, Origin, Role, Stats, Tensor};
+pub use value::Value;

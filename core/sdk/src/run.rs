@@ -1,0 +1,103 @@
+use std::ops::Range;
+
+use crate::abi::{Connection, Tables};
+use crate::{Data, File, Observation, Observed, Origin, Recipe, Result, Row, Tensor, Value};
+
+/// One checkpoint, with all that is known of how it will be trained.
+pub struct Run<'host> {
+    pub(crate) tables: Tables,
+    pub(crate) host: Connection<'host>,
+}
+
+impl Run<'_> {
+    /// The file table, with the base model's files.
+    pub fn files(&self) -> &[File] {
+        &self.tables.files
+    }
+
+    /// The tensor table, with the base model's tensors.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tables.tensors
+    }
+
+    /// The tensors of the checkpoint under audit.
+    pub fn subjects(&self) -> impl Iterator<Item = &Tensor> {
+        self.tensors().iter().filter(|tensor| tensor.origin == Origin::Subject)
+    }
+
+    /// The training settings.
+    pub fn recipe(&self) -> &Recipe {
+        &self.tables.recipe
+    }
+
+    /// The training data, if `--data` was given.
+    pub fn data(&self) -> Option<&Data> {
+        self.tables.data.as_ref()
+    }
+
+    /// The file with this name, such as `config.json`: the subject's own, or else its base's.
+    pub fn file_named(&self, name: &str) -> Option<&File> {
+        self.files().iter().filter(|file| file.name() == name).min_by_key(|file| file.origin)
+    }
+
+    /// Every observation of one kind, with its file.
+    pub fn observed(&self, kind: Observed) -> impl Iterator<Item = (&File, &Observation)> {
+        self.files().iter().flat_map(move |file| {
+            file.observations.iter().filter(move |seen| seen.kind == kind).map(move |seen| (file, seen))
+        })
+    }
+
+    /// The parameter that optimizer state or a gradient belongs to, where that is certain.
+    pub fn parameter_of(&self, tensor: &Tensor) -> Option<&Tensor> {
+        self.tensors().get(tensor.parameter?)
+    }
+
+    /// A tensor's name for a message: `exp_avg of layers.0.weight`, or `exp_avg of parameter #12 [576, 576]`
+    /// when the parameter's name is not certain.
+    pub fn describe(&self, tensor: &Tensor) -> String {
+        match (self.parameter_of(tensor), tensor.position) {
+            (Some(parameter), Some(_)) => format!("{} of {}", tensor.key(), parameter.key()),
+            (None, Some(position)) => format!("{} of parameter #{position} {:?}", tensor.key(), tensor.shape),
+            (_, None) => tensor.name.clone(),
+        }
+    }
+
+    /// A metadata value as a number, whether it was saved as one or as a tensor of one element.
+    pub fn number(&self, value: &Value) -> Option<f64> {
+        let Value::Tensor(index) = value else { return value.as_f64() };
+        let stats = self.tensors().get(*index).filter(|tensor| tensor.numel() == 1)?.stats?;
+        Some(match (stats.pos_inf, stats.neg_inf) {
+            (0, 0) => stats.max,
+            (0, _) => f64::NEG_INFINITY,
+            _ => f64::INFINITY,
+        })
+    }
+
+    /// Streams a range of a tensor's elements as float32, in row-major order and in bounded memory.
+    /// `visit` gets each chunk with the index of its first element. Chunks are aligned to 64 bytes.
+    pub fn chunks(&self, tensor: &Tensor, elements: Range<u64>, mut visit: impl FnMut(u64, &[f32])) -> Result<()> {
+        self.host.read_floats(tensor, elements, &mut visit)
+    }
+
+    /// Like [`chunks`](Self::chunks), with the elements as little-endian bytes of the stored dtype.
+    pub fn stored_chunks(
+        &self,
+        tensor: &Tensor,
+        elements: Range<u64>,
+        mut visit: impl FnMut(u64, &[u8]),
+    ) -> Result<()> {
+        self.host.read_stored(tensor, elements, &mut visit)
+    }
+
+    /// A range of a tensor's elements as float32. For large ranges, use [`chunks`](Self::chunks).
+    pub fn values(&self, tensor: &Tensor, elements: Range<u64>) -> Result<Vec<f32>> {
+        let mut values = Vec::new();
+        self.chunks(tensor, elements, |_, chunk| values.extend_from_slice(chunk))?;
+        Ok(values)
+    }
+
+    /// Streams every row of the training data, in file order. Each call reads the file again.
+    pub fn rows(&self, mut visit: impl FnMut(&Row)) -> Result<()> {
+        self.host.rows(&mut visit)
+    }
+}
