@@ -1,0 +1,156 @@
+//! Runs of bytes in a file. They are read with `pread`, which keeps memory flat and, unlike a mapping,
+//! cannot kill the process when a trainer rewrites the file.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use flate2::read::DeflateDecoder;
+
+use crate::Fault;
+
+pub(crate) fn changed() -> io::Error {
+    io::Error::other("the file changed while it was being read; wait for its writer to finish, then run again")
+}
+
+#[derive(Clone, Debug)]
+pub struct OpenFile {
+    file: Arc<File>,
+    pub size: u64,
+    pub(crate) modified: Option<SystemTime>,
+}
+
+impl OpenFile {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        // Opening a named pipe would wait for a writer.
+        if !path.metadata()?.is_file() {
+            return Err(io::Error::other("it is not a regular file; save it to disk first"));
+        }
+        let file = File::open(path)?;
+        let metadata = file.metadata()?;
+        Ok(Self { file: Arc::new(file), size: metadata.len(), modified: metadata.modified().ok() })
+    }
+
+    /// Fills `out` from a range that was inside the file when it was opened.
+    pub fn read_at(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        let outcome = self.file.read_exact_at(out, offset);
+        outcome.map_err(|error| if error.kind() == io::ErrorKind::UnexpectedEof { changed() } else { error })
+    }
+
+    /// Up to `most` bytes from `offset`.
+    pub fn bytes(&self, offset: u64, most: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; most.min(self.size.saturating_sub(offset)) as usize];
+        self.read_at(offset, &mut bytes).map(|()| bytes)
+    }
+
+    pub fn section(&self, range: Range<u64>) -> Section {
+        Section { file: self.clone(), range, position: 0 }
+    }
+}
+
+/// A range of a file, as a stream of its own.
+pub struct Section {
+    file: OpenFile,
+    range: Range<u64>,
+    position: u64,
+}
+
+impl Read for Section {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let offset = self.range.start.saturating_add(self.position);
+        let count = self.range.end.saturating_sub(offset).min(out.len() as u64) as usize;
+        self.file.read_at(offset, &mut out[..count])?;
+        self.position += count as u64;
+        Ok(count)
+    }
+}
+
+impl Seek for Section {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(position) => Some(position),
+            SeekFrom::Current(change) => self.position.checked_add_signed(change),
+            SeekFrom::End(change) => (self.range.end - self.range.start).checked_add_signed(change),
+        };
+        self.position = position.ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(self.position)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Encoding {
+    Plain {
+        start: u64,
+    },
+    Deflated {
+        stored: Range<u64>,
+    },
+    /// Bytes that were part of a pickle.
+    Memory(Arc<[u8]>),
+}
+
+/// The bytes behind one or more tensors, or a zip entry that only has a checksum to verify.
+#[derive(Clone, Debug)]
+pub struct Blob {
+    /// The zip entry's name, if it is one.
+    pub name: String,
+    /// Its length once decoded.
+    pub len: u64,
+    pub encoding: Encoding,
+    pub crc: Option<u32>,
+}
+
+impl Blob {
+    pub fn plain(start: u64, len: u64) -> Self {
+        Self { name: String::new(), len, encoding: Encoding::Plain { start }, crc: None }
+    }
+
+    pub fn memory(bytes: Arc<[u8]>) -> Self {
+        Self { name: String::new(), len: bytes.len() as u64, encoding: Encoding::Memory(bytes), crc: None }
+    }
+
+    /// Whether any part of it can be read without reading what comes before.
+    pub fn is_seekable(&self) -> bool {
+        !matches!(self.encoding, Encoding::Deflated { .. })
+    }
+}
+
+/// Reads a blob's decoded bytes. A compressed blob is cheap to read only from start to end.
+pub struct BlobReader<'a> {
+    file: OpenFile,
+    blob: &'a Blob,
+    /// The decoder, and how far it has come.
+    inflating: Option<(DeflateDecoder<Section>, u64)>,
+}
+
+impl<'a> BlobReader<'a> {
+    pub fn new(file: &OpenFile, blob: &'a Blob) -> Self {
+        Self { file: file.clone(), blob, inflating: None }
+    }
+
+    /// Fills `out` from a range inside the blob.
+    pub fn read_at(&mut self, offset: u64, out: &mut [u8]) -> Result<(), Fault> {
+        match &self.blob.encoding {
+            Encoding::Plain { start } => self.file.read_at(start + offset, out)?,
+            Encoding::Memory(bytes) => out.copy_from_slice(&bytes[offset as usize..][..out.len()]),
+            Encoding::Deflated { stored } => {
+                let resumed = self.inflating.take().filter(|(_, position)| *position <= offset);
+                let (mut decoder, position) =
+                    resumed.unwrap_or_else(|| (DeflateDecoder::new(self.file.section(stored.clone())), 0));
+                let skipped = io::copy(&mut decoder.by_ref().take(offset - position), &mut io::sink());
+                skipped.and_then(|_| decoder.read_exact(out)).map_err(|error| match error.kind() {
+                    io::ErrorKind::InvalidInput | io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
+                        Fault::malformed(format!("the zip entry {} does not decompress: {error}", self.blob.name))
+                    }
+                    _ => error.into(),
+                })?;
+                self.inflating = Some((decoder, offset + out.len() as u64));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,157 @@
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use ckpt_audit_sdk::{Dtype, Observation, Role, Value};
+
+use crate::{Blob, Fault, OpenFile};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Format {
+    #[default]
+    Unknown,
+    Safetensors,
+    Torch,
+    TorchLegacy,
+    Pickle,
+    Json,
+}
+
+impl Format {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unknown => "unknown",
+            Self::Safetensors => "safetensors",
+            Self::Torch => "pytorch",
+            Self::TorchLegacy => "pytorch-legacy",
+            Self::Pickle => "pickle",
+            Self::Json => "json",
+        }
+    }
+
+    /// Whether tensors are listed in the order in which the program held them.
+    pub fn keeps_order(self) -> bool {
+        self != Self::Safetensors
+    }
+}
+
+/// One file's structure. Tensor indices in `metadata` and `observations` count within this file.
+#[derive(Clone, Debug, Default)]
+pub struct Checkpoint {
+    pub path: PathBuf,
+    pub format: Format,
+    pub size: u64,
+    pub metadata: Value,
+    pub tensors: Vec<StoredTensor>,
+    pub blobs: Vec<Blob>,
+    pub observations: Vec<Observation>,
+    modified: Option<SystemTime>,
+}
+
+impl Checkpoint {
+    pub(crate) fn read_with(path: &Path, read: impl FnOnce(&OpenFile, &mut Self) -> Result<(), Fault>) -> Self {
+        let mut checkpoint = Self { path: path.to_owned(), ..Self::default() };
+        let outcome = OpenFile::open(path).map_err(Fault::from).and_then(|file| {
+            (checkpoint.size, checkpoint.modified) = (file.size, file.modified);
+            read(&file, &mut checkpoint)
+        });
+        if let Err(fault) = outcome {
+            checkpoint.observe(fault);
+        }
+        checkpoint
+    }
+
+    /// Opens the file again, to read values.
+    pub fn reopen(&self) -> io::Result<OpenFile> {
+        let file = OpenFile::open(&self.path)?;
+        if (file.size, file.modified) != (self.size, self.modified) {
+            return Err(crate::blob::changed());
+        }
+        Ok(file)
+    }
+
+    pub fn observe(&mut self, observation: impl Into<Observation>) {
+        self.observations.push(observation.into());
+    }
+
+    pub fn name(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.observations.iter().any(|seen| seen.kind.is_failure())
+    }
+
+    pub(crate) fn forget_contents(&mut self) {
+        (self.metadata, self.tensors, self.blobs) = Default::default();
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct StoredTensor {
+    pub name: String,
+    pub dtype: Dtype,
+    /// Its product fits in an `i64`.
+    pub shape: Vec<u64>,
+    /// `None` until the roles are assigned, unless the format itself says.
+    pub role: Option<Role>,
+    /// For optimizer state: its parameter's position in the optimizer.
+    pub position: Option<u64>,
+    /// Always within its blob. `None` when the file does not hold the values.
+    pub view: Option<View>,
+}
+
+impl StoredTensor {
+    pub fn numel(&self) -> u64 {
+        numel(&self.shape).unwrap_or(u64::MAX)
+    }
+
+    /// Whether its bytes are numbers of its dtype, which packed 4-bit codes in a float tensor are not.
+    pub fn is_numeric(&self) -> bool {
+        !(self.dtype.is_float() && self.role == Some(Role::PackedBits))
+    }
+}
+
+/// The number of elements, if PyTorch could count it.
+pub(crate) fn numel(shape: &[u64]) -> Option<u64> {
+    let bound = shape.iter().try_fold(1u64, |count, &size| count.checked_mul(size.max(1)))?;
+    (bound <= i64::MAX as u64).then(|| shape.iter().product())
+}
+
+/// Where a tensor's elements lie in a blob. The offset and strides count elements.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct View {
+    pub blob: usize,
+    pub offset: u64,
+    pub strides: Vec<u64>,
+    pub big_endian: bool,
+}
+
+impl View {
+    pub fn row_major(blob: usize, shape: &[u64]) -> Self {
+        let mut strides = vec![1u64; shape.len()];
+        for dim in (1..shape.len()).rev() {
+            strides[dim - 1] = strides[dim].saturating_mul(shape[dim].max(1));
+        }
+        Self { blob, offset: 0, strides, big_endian: false }
+    }
+
+    /// How many elements lie from its first to its last, inclusive.
+    pub fn span(&self, shape: &[u64]) -> Option<u64> {
+        if shape.contains(&0) {
+            return Some(0);
+        }
+        shape
+            .iter()
+            .zip(&self.strides)
+            .try_fold(1u64, |span, (size, stride)| span.checked_add((size - 1).checked_mul(*stride)?))
+    }
+
+    /// Turns whole elements, as stored, into little-endian ones.
+    pub fn to_little_endian(&self, dtype: Dtype, elements: &mut [u8]) {
+        if self.big_endian {
+            let word = if dtype.is_complex() { dtype.size() / 2 } else { dtype.size() };
+            elements.chunks_exact_mut(word).for_each(<[u8]>::reverse);
+        }
+    }
+}

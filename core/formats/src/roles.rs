@@ -1,0 +1,148 @@
+//! What each tensor is for, from the structure around it and from the names that libraries use.
+
+use std::collections::{HashMap, HashSet};
+
+use ckpt_audit_sdk::{Dtype, Role, Value};
+
+use crate::{Checkpoint, StoredTensor};
+
+/// The `state_dict()` of a PyTorch optimizer, somewhere in a metadata tree.
+pub struct SavedOptimizer<'a> {
+    pub path: String,
+    pub groups: &'a [Value],
+    /// For each group, the state of each of its parameters; `Null` where none was created yet.
+    pub states: Vec<Vec<&'a Value>>,
+}
+
+pub fn saved_optimizers(metadata: &Value) -> Vec<SavedOptimizer<'_>> {
+    let mut found = Vec::new();
+    metadata.walk(&mut |path, node| {
+        let (Value::List(groups), Value::Map(state)) = (node.get("param_groups"), node.get("state")) else { return };
+        // Keys are positions today, and were addresses before PyTorch 1.6.
+        let by_key: HashMap<_, _> = state.iter().map(|(key, state)| (key.as_str(), state)).collect();
+        let state_of = |param: &Value| by_key.get(param.to_string().as_str()).copied().unwrap_or(&Value::Null);
+        let states = groups.iter().map(|group| group.get("params").items().iter().map(state_of).collect()).collect();
+        found.push(SavedOptimizer { path: path.to_owned(), groups, states });
+    });
+    found
+}
+
+pub(crate) fn assign(checkpoint: &mut Checkpoint) {
+    let file_name = checkpoint.name();
+    let Checkpoint { metadata, tensors, .. } = checkpoint;
+    for optimizer in saved_optimizers(metadata) {
+        for (position, state) in optimizer.states.iter().flatten().enumerate() {
+            state.walk(&mut |_, node| {
+                if let Value::Tensor(index) = node {
+                    let tensor = &mut tensors[*index];
+                    tensor.position = Some(position as u64);
+                    tensor.role = Some(optimizer_role(last_word(&tensor.name), tensor.dtype).unwrap_or(Role::Other));
+                }
+            });
+        }
+    }
+
+    let packed: HashSet<String> =
+        tensors.iter().filter_map(|tensor| Some(tensor.name.split_once(".quant_state")?.0.to_owned())).collect();
+    let is_bookkeeping = ["rng_state", "random_states", "scheduler", "scaler", "training_args"]
+        .iter()
+        .any(|stem| file_name.starts_with(stem));
+    for tensor in tensors {
+        let role = match tensor.role {
+            _ if packed.contains(&tensor.name) || tensor.dtype == Dtype::F4E2M1FnX2 => Role::PackedBits,
+            Some(role) => role,
+            None if is_bookkeeping => Role::Other,
+            None => role_by_name(tensor),
+        };
+        tensor.role = Some(role);
+    }
+}
+
+fn last_word(name: &str) -> &str {
+    name.rsplit(['/', '.']).next().unwrap_or(name)
+}
+
+fn optimizer_role(word: &str, dtype: Dtype) -> Option<Role> {
+    Some(match word {
+        "state1" | "state2" if !dtype.is_float() => Role::PackedBits,
+        "exp_avg" | "momentum_buffer" | "grad_avg" | "state1" => Role::FirstMoment,
+        "exp_avg_sq" | "max_exp_avg_sq" | "exp_avg_sq_row" | "exp_avg_sq_col" | "exp_avg_var" | "square_avg"
+        | "state2" | "row_var" | "col_var" | "variance" | "sum" | "acc_delta" | "exp_inf" => Role::SecondMoment,
+        "qmap1" | "qmap2" | "absmax1" | "absmax2" => Role::QuantizationScale,
+        "master_param" | "master_weight" | "fp32_param" => Role::MasterCopy,
+        _ => return None,
+    })
+}
+
+fn role_by_name(tensor: &StoredTensor) -> Role {
+    let name = tensor.name.to_ascii_lowercase();
+    let word = last_word(&name);
+    let containers = name.rsplit_once('/').map_or("", |(containers, _)| containers);
+    let inside = |wanted: &[&str]| containers.split('/').any(|container| wanted.contains(&container));
+    let has_part = |wanted: &[&str]| word.split('_').any(|part| wanted.contains(&part));
+
+    if let Some(role) = optimizer_role(word, tensor.dtype).filter(|_| word.contains("avg") || word == "momentum_buffer")
+    {
+        return role;
+    }
+    if inside(&[
+        "single_partition_of_fp32_groups",
+        "fp32_flat_groups",
+        "fp32_from_fp16_params",
+        "master_params",
+        "master_weights",
+    ]) {
+        return Role::MasterCopy;
+    }
+    if matches!(word, "grad" | "grads") || inside(&["grad", "grads", "gradients"]) {
+        return Role::Gradient;
+    }
+    match word {
+        "qweight" | "qzeros" | "weight_packed" => Role::PackedBits,
+        "scb" | "absmax" | "quant_map" | "nested_absmax" | "nested_quant_map" | "scales" | "weight_scale"
+        | "weight_scale_inv" | "input_scale" => Role::QuantizationScale,
+        "weight" if matches!(tensor.dtype, Dtype::I8 | Dtype::U8) => Role::PackedBits,
+        _ if inside(&[
+            "callbacks",
+            "loops",
+            "metrics",
+            "history",
+            "hyper_parameters",
+            "hparams",
+            "args",
+            "config",
+            "param_groups",
+        ]) || inside(&["scaler", "grad_scaler", "scheduler", "lr_scheduler", "lr_schedulers"]) =>
+        {
+            Role::Other
+        }
+        "weight" if tensor.dtype.is_float() => Role::Weight,
+        "running_mean"
+        | "running_var"
+        | "num_batches_tracked"
+        | "inv_freq"
+        | "cos_cached"
+        | "sin_cached"
+        | "masked_bias"
+        | "min_val"
+        | "max_val"
+        | "min_vals"
+        | "max_vals" => Role::Buffer,
+        // GPT-2 calls its causal mask `attn.bias`.
+        "bias" if matches!(tensor.shape[..], [1, 1, rows, columns] if rows == columns && rows > 1) => Role::Buffer,
+        _ if word.ends_with("mask") || word.ends_with("masks") => Role::Buffer,
+        // A model's tensors have dotted keys; these are what a training loop saves beside them.
+        _ if !name[containers.len()..].contains('.')
+            && (has_part(&[
+                "loss", "losses", "best", "score", "scores", "metric", "metrics", "acc", "accuracy", "rng", "step",
+                "epoch", "lr",
+            ]) || tensor.shape.is_empty())
+            && tensor.shape.len() < 2 =>
+        {
+            Role::Other
+        }
+        _ if tensor.dtype.is_float() || tensor.dtype.is_complex() => Role::Weight,
+        _ if name.contains('.') || word.ends_with("_ids") => Role::Buffer,
+        _ => Role::Other,
+    }
+}
