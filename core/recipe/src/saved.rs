@@ -1,0 +1,168 @@
+//! Settings in a checkpoint's own files.
+
+use ckpt_audit_formats::{Checkpoint, Format, SavedOptimizer, saved_optimizers};
+use ckpt_audit_sdk::{Role, Source, Value};
+
+use crate::frameworks::Framework;
+use crate::keys;
+use crate::layer::{Layer, setting};
+use crate::syntax::{Document, Node};
+
+/// Where training loops pickle their configs.
+const CONFIG_KEYS: &[&str] = &[
+    "config",
+    "cfg",
+    "args",
+    "opt",
+    "opts",
+    "hparams",
+    "hyper_parameters",
+    "train_args",
+    "training_args",
+    "ds_config",
+];
+
+#[derive(Default)]
+pub(crate) struct Saved {
+    pub layer: Layer,
+    pub is_training: bool,
+    pub has_adapter: bool,
+}
+
+/// What the optimizer really held overrides what a config asked for.
+pub(crate) fn read(files: &[&Checkpoint]) -> Saved {
+    let mut saved = Saved::default();
+    for file in files {
+        saved.read_configs(file);
+    }
+    for file in files {
+        if let [optimizer, ..] = &saved_optimizers(&file.metadata)[..] {
+            saved.read_optimizer(optimizer, file);
+        }
+        saved.read_state(file);
+    }
+    saved
+}
+
+impl Saved {
+    fn set(&mut self, key: &str, value: impl Into<Value>, file: &Checkpoint, spelling: &str) {
+        let value = value.into();
+        if !value.is_null() {
+            self.layer.set(setting(key, value, Source::Checkpoint, &file.name(), spelling));
+        }
+    }
+
+    fn read_configs(&mut self, file: &Checkpoint) {
+        let (name, root) = (file.name(), &file.metadata);
+        match name.as_str() {
+            "adapter_config.json"
+                if root.get("peft_type").as_str().is_none_or(|kind| kind.eq_ignore_ascii_case("lora")) =>
+            {
+                self.set("lora_r", root.get("r").as_i64(), file, "r");
+                self.set("lora_alpha", root.get("lora_alpha").as_f64(), file, "lora_alpha");
+                let targets = root.get("target_modules");
+                self.set(
+                    "lora_targets",
+                    targets.as_str().map_or(targets.clone(), |pattern| vec![pattern].into()),
+                    file,
+                    "target_modules",
+                );
+            }
+            "trainer_state.json" => {
+                self.is_training = true;
+                self.layer.frameworks.insert(Framework::Transformers);
+            }
+            // A model's own config describes its architecture, and its dtype is just what it was saved in.
+            "config.json" if root.has("model_type") || root.has("architectures") => {
+                let quantization = root.get("quantization_config");
+                for (switch, method) in [("load_in_8bit", "int8"), ("load_in_4bit", "nf4")] {
+                    if quantization.get(switch).as_bool() == Some(true) {
+                        self.set("quantize", method, file, switch);
+                    }
+                }
+            }
+            "config.json" | "training_args.bin" => self.read_config(root.clone(), file),
+            _ if file.format != Format::Json => {
+                let configs = root.entries().iter().filter(|(key, _)| CONFIG_KEYS.contains(&key.as_str()));
+                configs.for_each(|entry| self.read_config(Value::Map(vec![entry.clone()]), file));
+            }
+            _ => {}
+        }
+    }
+
+    fn read_config(&mut self, config: Value, file: &Checkpoint) {
+        let document = Document { root: Node::from_value(&config), programs: Vec::new() };
+        let layer = keys::interpret(&document, &file.name(), Source::Checkpoint).layer;
+        // Exports keep the config of a finished run, so only a config of its own says that training is ahead.
+        let is_own_file = file.tensors.is_empty();
+        if layer.get("lr").is_some() || layer.get("optimizer").is_some() {
+            self.is_training |= is_own_file;
+            self.layer.cover_with(layer);
+        } else {
+            layer
+                .settings
+                .into_values()
+                .filter(|found| found.key.starts_with("lora_"))
+                .for_each(|found| self.layer.set(found));
+        }
+    }
+
+    fn read_optimizer(&mut self, optimizer: &SavedOptimizer, file: &Checkpoint) {
+        self.is_training = true;
+        let Some(first) = optimizer.groups.first() else { return };
+        let all = |key: &'static str| {
+            optimizer.groups.iter().filter_map(move |group| group.get(key).as_f64()).filter(|v| v.is_finite())
+        };
+        let has_state = |key: &str| optimizer.states.iter().flatten().any(|state| state.has(key));
+
+        // A saved rate is wherever the schedule stood, so the peak is the greatest rate on record.
+        let peak = ["lr", "initial_lr", "max_lr"].map(|key| (all(key).fold(0.0, f64::max), key));
+        let (rate, key) =
+            peak.into_iter().rev().fold((0.0, "lr"), |best, next| if next.0 > best.0 { next } else { best });
+        let configured = self.layer.value("lr").as_f64();
+        if all("lr").count() > 0 && configured.is_none_or(|configured| rate > configured) {
+            self.set("lr", rate, file, key);
+        }
+
+        let name = match () {
+            _ if has_state("state1") || has_state("__bnb_optimizer_quant_state__") => "adamw-8bit",
+            _ if first.has("decay_rate") || first.has("beta2_decay") => "adafactor",
+            _ if has_state("exp_inf") => "adamax",
+            _ if first.has("betas") && !first.has("eps") => "lion",
+            // Before PyTorch 2.6 the state of Adam and of AdamW look the same.
+            _ if first.has("betas") && first.get("decoupled_weight_decay").as_bool() == Some(false) => "adam",
+            _ if first.has("betas") => "adamw",
+            _ if first.has("ns_steps") => "muon",
+            _ if first.has("centered") => "rmsprop",
+            _ if first.has("lr_decay") => "adagrad",
+            _ if first.has("rho") => "adadelta",
+            _ if first.has("nesterov") => "sgd",
+            _ => "other",
+        };
+        // These keep float32 state under names that Adam uses, which only the config shows.
+        if self.layer.value("optimizer").as_str() != Some("adamw-32bit") {
+            self.set("optimizer", name, file, "param_groups");
+        }
+        self.set("fused", first.has("fused").then(|| first.get("fused").as_bool() == Some(true)), file, "fused");
+        self.set("eps", all("eps").reduce(f64::min), file, "eps");
+        self.set("weight_decay", all("weight_decay").reduce(f64::max), file, "weight_decay");
+        self.set("momentum", all("momentum").next(), file, "momentum");
+        let betas: Option<Vec<f64>> = first.get("betas").items().iter().map(Value::as_f64).collect();
+        self.set("betas", betas.filter(|betas| betas.len() == 2), file, "betas");
+    }
+
+    fn read_state(&mut self, file: &Checkpoint) {
+        let mut has_scaler = false;
+        file.metadata.walk(&mut |_, node| has_scaler |= node.has("scale") && node.has("growth_factor"));
+        if has_scaler {
+            self.set("loss_scale", "dynamic", file, "GradScaler");
+        }
+        for tensor in &file.tensors {
+            self.has_adapter |= tensor.name.contains("lora_") || tensor.name.contains(".lora.");
+            self.is_training |= matches!(tensor.role, Some(Role::FirstMoment | Role::SecondMoment));
+        }
+        if file.tensors.iter().any(|tensor| tensor.role == Some(Role::MasterCopy)) {
+            self.set("master_weights", true, file, "");
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! YAML, with anchors and merge keys. Scalars stay text: a setting's key says what type it has.
+
+use std::collections::HashMap;
+
+use saphyr_parser::{Event, Parser};
+
+use super::{MAX_DEPTH, Mistake, Node};
+
+/// A sequence or mapping that has not ended. A mapping's items are keys and values in turn.
+struct Open {
+    line: usize,
+    anchor: usize,
+    items: Vec<Node>,
+}
+
+pub(super) fn parse(text: &str) -> Result<Node, Mistake> {
+    let mut root = Node::default();
+    let mut open: Vec<Open> = Vec::new();
+    let mut anchors: HashMap<usize, Node> = HashMap::new();
+    let mut copied = 0;
+    for event in Parser::new_from_str(text) {
+        let (event, span) =
+            event.map_err(|error| (error.marker().line(), format!("this is not valid YAML: {}", error.info())))?;
+        let line = span.start.line();
+        let (node, anchor) = match event {
+            Event::Scalar(text, _, anchor, _) => (Node::leaf(line, text.as_ref()), anchor),
+            Event::Alias(anchor) => {
+                (anchors.get(&anchor).map_or(Ok(Node::default()), |node| node.copy(line, &mut copied))?, 0)
+            }
+            Event::SequenceStart(..) | Event::MappingStart(..) if open.len() >= MAX_DEPTH => {
+                return Err((line, format!("it nests past the limit of {MAX_DEPTH} levels")));
+            }
+            Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
+                open.push(Open { line, anchor, items: Vec::new() });
+                continue;
+            }
+            Event::SequenceEnd if let Some(Open { line, anchor, items }) = open.pop() => {
+                (Node::list(line, items), anchor)
+            }
+            Event::MappingEnd if let Some(Open { line, anchor, items }) = open.pop() => (mapping(line, items), anchor),
+            _ => continue,
+        };
+        if anchor != 0 {
+            anchors.insert(anchor, node.copy(line, &mut copied)?);
+        }
+        match open.last_mut() {
+            Some(parent) => parent.items.push(node),
+            None => root.children.extend(node.children),
+        }
+    }
+    Ok(root)
+}
+
+fn mapping(line: usize, items: Vec<Node>) -> Node {
+    let (mut merged, mut own) = (Vec::new(), Vec::new());
+    let mut items = items.into_iter();
+    while let (Some(key), Some(value)) = (items.next(), items.next()) {
+        match key.value.to_string() {
+            merge if merge == "<<" => merged.extend(value.children),
+            name => own.push((name, Node { line: key.line, ..value })),
+        }
+    }
+    merged.extend(own);
+    Node::section(line, merged)
+}

@@ -1,0 +1,190 @@
+//! The keys of a recipe, and the normal form of each one's values.
+
+use std::str::FromStr;
+
+use ckpt_audit_sdk::{Dtype, Setting, Source, Value};
+
+use crate::layer::setting;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Kind {
+    Flag,
+    Number,
+    Count,
+    Pair,
+    Names,
+    LossScale,
+    Optimizer,
+    FloatDtype,
+    Autocast,
+    Word(&'static [&'static str]),
+}
+
+const OPTIMIZERS: &[&str] = &[
+    "adamw",
+    "adam",
+    "sgd",
+    "adamw-8bit",
+    "adamw-32bit",
+    "adafactor",
+    "adagrad",
+    "adadelta",
+    "adamax",
+    "nadam",
+    "radam",
+    "lamb",
+    "lion",
+    "muon",
+    "rmsprop",
+];
+
+const VOCABULARY: [(&str, Kind); 28] = [
+    ("dtype", Kind::FloatDtype),
+    ("trainable_dtype", Kind::FloatDtype),
+    ("autocast", Kind::Autocast),
+    ("loss_scale", Kind::LossScale),
+    ("master_weights", Kind::Flag),
+    ("quantize", Kind::Word(&["none", "int8", "nf4"])),
+    ("optimizer", Kind::Optimizer),
+    ("fused", Kind::Flag),
+    ("lr", Kind::Number),
+    ("eps", Kind::Number),
+    ("betas", Kind::Pair),
+    ("weight_decay", Kind::Number),
+    ("momentum", Kind::Number),
+    ("max_grad_norm", Kind::Number),
+    ("loss", Kind::Word(&["causal-lm", "dpo", "kto", "kto-pair", "span"])),
+    ("beta", Kind::Number),
+    ("attention", Kind::Word(&["sdpa", "eager"])),
+    ("batch_size", Kind::Count),
+    ("grad_accum", Kind::Count),
+    ("max_length", Kind::Count),
+    ("order", Kind::Word(&["file", "shuffled", "balanced"])),
+    ("loss_reduction", Kind::Word(&["micro-batch", "step"])),
+    ("drop_empty", Kind::Flag),
+    ("supervise", Kind::Word(&["completion", "all"])),
+    ("lora_r", Kind::Count),
+    ("lora_alpha", Kind::Number),
+    ("lora_targets", Kind::Names),
+    ("framework", Kind::Word(crate::frameworks::NAMES)),
+];
+
+/// Every key, in the order in which reports show them.
+pub const KEYS: [&str; VOCABULARY.len()] = {
+    let mut keys = [""; VOCABULARY.len()];
+    let mut at = 0;
+    while at < keys.len() {
+        keys[at] = VOCABULARY[at].0;
+        at += 1;
+    }
+    keys
+};
+
+pub(crate) fn kind_of(key: &str) -> Option<Kind> {
+    VOCABULARY.iter().find(|(known, _)| *known == key).map(|(_, kind)| *kind)
+}
+
+impl Kind {
+    /// The value in its normal form. Text may stand for a number, a boolean or a list.
+    pub fn normalise(self, value: &Value) -> Option<Value> {
+        let text = value.to_string();
+        let word = text.trim().to_ascii_lowercase();
+        let parts = || {
+            text.split([',', ' '])
+                .map(|part| part.trim_matches(['[', ']', '(', ')', '"', '\'']))
+                .filter(|part| !part.is_empty())
+        };
+        let is_off = matches!(word.as_str(), "none" | "no" | "false" | "off");
+        Some(match self {
+            Self::Flag if is_off || matches!(word.as_str(), "0" | "n" | "f") => false.into(),
+            Self::Flag => matches!(word.as_str(), "true" | "yes" | "on" | "1" | "y" | "t").then_some(true)?.into(),
+            Self::Number => number(&word)?.into(),
+            Self::Count => {
+                (number(&word).filter(|count| count.fract() == 0.0 && (1.0..1e9).contains(count))? as i64).into()
+            }
+            Self::Pair => parts().map(number).collect::<Option<Vec<_>>>().filter(|pair| pair.len() == 2)?.into(),
+            // A regular expression may hold commas and brackets.
+            Self::Names if value.as_str().is_some() && text.contains(['*', '|', '\\']) => vec![text.as_str()].into(),
+            Self::Names => Some(parts().collect::<Vec<_>>()).filter(|names| !names.is_empty())?.into(),
+            Self::LossScale | Self::Autocast if is_off => "none".into(),
+            Self::LossScale if word == "dynamic" => word.into(),
+            Self::LossScale => number(&word).filter(|scale| scale.is_finite() && *scale > 0.0)?.into(),
+            Self::Autocast => Dtype::parse(&word).filter(|dtype| dtype.is_half())?.name().into(),
+            Self::FloatDtype => Dtype::parse(&word)
+                .filter(|dtype| dtype.is_half() || matches!(dtype, Dtype::F32 | Dtype::F64))?
+                .name()
+                .into(),
+            Self::Optimizer => optimizer(&word)?.into(),
+            Self::Word(words) => words.iter().copied().find(|known| *known == word.replace('_', "-"))?.into(),
+        })
+    }
+
+    pub fn expects(self) -> String {
+        match self {
+            Self::Flag => "true or false".to_owned(),
+            Self::Number => "a number".to_owned(),
+            Self::Count => "a whole number above 0".to_owned(),
+            Self::Pair => "two numbers, such as 0.9,0.999".to_owned(),
+            Self::Names => "module names, such as q_proj,v_proj".to_owned(),
+            Self::LossScale => "none, dynamic or a number above 0".to_owned(),
+            Self::Autocast => "none, float16 or bfloat16".to_owned(),
+            Self::FloatDtype => "float16, bfloat16, float32 or float64".to_owned(),
+            Self::Optimizer => format!("one of {}", OPTIMIZERS.join(", ")),
+            Self::Word(words) => format!("one of {}", words.join(", ")),
+        }
+    }
+}
+
+fn number(text: &str) -> Option<f64> {
+    let text = text.replace('_', "");
+    // YAML spells the non-finite numbers `.nan` and `.inf`.
+    text.parse().or_else(|_| text.trim_start_matches('.').parse()).ok()
+}
+
+/// The algorithm behind a name such as `paged_adamw_8bit` or `torch.optim.AdamW`.
+fn optimizer(name: &str) -> Option<&'static str> {
+    let name = name.rsplit('.').next()?;
+    let known = OPTIMIZERS.iter().copied().filter(|known| name.contains(known)).max_by_key(|known| known.len())?;
+    Some(match known {
+        "adam" | "adamw" if name.contains("8bit") || name.contains("4bit") => "adamw-8bit",
+        "adam" | "adamw" if name.contains("32bit") => "adamw-32bit",
+        known => known,
+    })
+}
+
+/// A checked `KEY=VALUE`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Assignment {
+    pub key: String,
+    pub value: Value,
+}
+
+impl Assignment {
+    pub(crate) fn setting(&self) -> Setting {
+        setting(&self.key, self.value.clone(), Source::CommandLine, "", "")
+    }
+}
+
+impl FromStr for Assignment {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE, such as lr=3e-5")?;
+        let key = key.trim().replace('-', "_");
+        let Some(kind) = kind_of(&key) else {
+            let likeness = |known: &&str| (strsim::jaro_winkler(&key, known) * 1e6) as u64;
+            let nearest =
+                crate::keys::recipe_key_of(&key).or(KEYS.into_iter().max_by_key(likeness)).unwrap_or_default();
+            return Err(format!(
+                "there is no setting {key:?}; did you mean {nearest}? The settings are {}",
+                KEYS.join(", ")
+            ));
+        };
+        if kind == Kind::Optimizer && value.contains("fused") {
+            return Err("give the algorithm alone, and fused=true beside it".to_owned());
+        }
+        let value =
+            kind.normalise(&value.into()).ok_or_else(|| format!("{key} takes {}, not {value:?}", kind.expects()))?;
+        Ok(Self { key, value })
+    }
+}
