@@ -1,0 +1,95 @@
+use ckpt_audit_sdk::text::count;
+use ckpt_audit_sdk::{Dtype, Finding, Report, Result, Rule, Run, Severity, Value};
+
+use crate::trainables::{self, Trainable, Trainables};
+
+pub const RULE: Rule = Rule::new(
+    "fp16-adam",
+    "float16 parameters under Adam, with no float32 master copy",
+    "Adam divides by the root of the squared gradient's mean, plus eps, and PyTorch does so in the parameter's dtype. \
+     In float16 the square of an ordinary gradient underflows to 0, and so does any eps under 3e-8. The first step \
+     then divides by zero: the first loss is finite and the second is NaN, at any learning rate.\n\n\
+     It is an error when eps rounds to 0, or the saved state is damaged already. With a larger eps or a fused kernel \
+     it is a warning: the loss stays finite, but the second moment is still lost, and updates are many times too \
+     large. It is also a warning when no optimizer was named, and a note when nothing says that the model will be \
+     trained, or what it is loaded as.\n\n\
+     Keep what trains in float32 and compute under autocast, or use a trainer that keeps master weights. Raising eps \
+     is no cure.",
+);
+
+/// Half of the least positive float16.
+const ROUNDS_TO_ZERO: f64 = 1.0 / (1 << 25) as f64;
+
+pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<()> {
+    let recipe = run.recipe();
+    let half: Vec<_> = trainables.all.iter().filter(|trainable| trainable.dtype == Dtype::F16).collect();
+    let optimizer = recipe.value("optimizer").as_str().unwrap_or("adamw");
+    if recipe.flag("master_weights") || !matches!(optimizer, "adamw" | "adam" | "nadam" | "radam" | "adamax") {
+        return Ok(());
+    }
+    match (recipe.training, half.is_empty()) {
+        (true, false) => report.add(trainables.cure(run, judge(run, &half, optimizer))),
+        (false, false) => report.add(
+            Finding::note(&RULE, format!("{} stored as float16, which Adam would turn to NaN in one step", count(half.len(), "weight")))
+                .fix("nothing, for inference; to check a training run, give its --config, or --set optimizer=adamw --set dtype=DTYPE"),
+        ),
+        (true, true) if !trainables.is_adapter && trainables.all.first().is_some_and(|t| t.moments.is_empty() && t.set_by.is_none()) => report.add(
+            Finding::note(&RULE, format!("nothing says what the model is loaded as, so it is taken as stored ({})", trainables.all[0].dtype))
+                .fix("if the script calls .half() or loads in float16, add --set dtype=float16"),
+        ),
+        _ => {}
+    }
+    Ok(())
+}
+
+fn judge(run: &Run, half: &[&Trainable], optimizer: &str) -> Finding {
+    let recipe = run.recipe();
+    let eps = recipe.value("eps").as_f64().unwrap_or(1e-8);
+    let loses_eps = eps <= ROUNDS_TO_ZERO && !recipe.flag("fused");
+    let is_damaged = half.iter().any(|trainable| is_damaged(trainable));
+    let is_certain =
+        recipe.known("optimizer").is_some() && half[0].set_by.is_none_or(|key| recipe.known(key).is_some());
+    let severity = if is_damaged || loses_eps && is_certain { Severity::Error } else { Severity::Warning };
+
+    let effect = match (loses_eps, recipe.flag("fused")) {
+        (true, _) => format!(
+            "eps = {} is 0 in float16 and squared gradients underflow, so the first step divides by zero",
+            Value::from(eps)
+        ),
+        (_, true) => {
+            "The fused kernel keeps eps, but it stores squared gradients as 0, so later steps are far too large"
+                .to_owned()
+        }
+        _ => format!(
+            "eps = {} survives, but squared gradients underflow to 0, so steps are far too large",
+            Value::from(eps)
+        ),
+    };
+    let damage = if is_damaged { ". The saved state shows that this has happened" } else { "" };
+    let (subject, names) = (trainables::describe(run, half), trainables::naming(run, half));
+    let message = format!(
+        "{subject} under {optimizer} ({}), with no float32 master copy. {effect}{damage}{names}",
+        recipe.cite("optimizer")
+    );
+    Finding::new(&RULE, severity, message)
+        .fix(if is_damaged {
+            "restart from weights that pass, and keep what trains in float32"
+        } else {
+            "keep what trains in float32"
+        })
+        .tensors(trainables::tensors(half))
+        .evidence("eps", eps)
+        .evidence("fused", recipe.flag("fused"))
+        .evidence("state_damaged", is_damaged)
+}
+
+/// Whether a step has left non-finite values, or more zeros in the second moment than in the first.
+fn is_damaged(trainable: &Trainable) -> bool {
+    let zeros = |key: &str| {
+        trainable.moments.iter().find(|moment| moment.key() == key).and_then(|moment| Some(moment.stats?.zeros))
+    };
+    let lost = zeros("exp_avg_sq").zip(zeros("exp_avg")).map_or(0, |(second, first)| second.saturating_sub(first));
+    let has_non_finite =
+        trainable.moments.iter().chain(&trainable.weight).any(|t| t.stats.is_some_and(|stats| stats.non_finite() > 0));
+    trainable.moments.first().is_some_and(|moment| has_non_finite || lost > moment.numel() / 100)
+}

@@ -1,0 +1,42 @@
+use ckpt_audit_sdk::text::{fold_names, number};
+use ckpt_audit_sdk::{Dtype, Finding, Report, Result, Role, Rule, Run, Tensor};
+
+use crate::trainables::{Trainables, is_lora};
+
+pub const RULE: Rule = Rule::new(
+    "fp16-overflow",
+    "A value beyond 65504 that the recipe casts to float16",
+    "65504 is the largest float16, and anything beyond it becomes infinity. Loading the model as float16 casts every \
+     weight and running statistic; float16 autocast casts the matrices.\n\n\
+     Use bfloat16, which has float32's range.",
+);
+
+const LARGEST: f64 = 65504.0;
+
+pub fn check(run: &Run, _: &Trainables, report: &mut Report) -> Result<()> {
+    let peak = |tensor: &Tensor| tensor.stats.map_or(0.0, |stats| stats.max_abs());
+    let is_model_state = |t: &Tensor| t.dtype.is_float() && (t.role == Role::Weight || t.name.contains("running_"));
+    for key in
+        ["dtype", "trainable_dtype", "autocast"].into_iter().filter(|key| run.recipe().dtype(key) == Some(Dtype::F16))
+    {
+        let is_cast = |tensor: &Tensor| match key {
+            "dtype" => true,
+            "trainable_dtype" => {
+                is_lora(tensor) || !run.subjects().any(is_lora) && run.recipe().get("lora_r").is_none()
+            }
+            _ => tensor.shape.len() >= 2 && !tensor.name.contains("embed"),
+        };
+        let over: Vec<_> =
+            run.tensors().iter().filter(|t| is_model_state(t) && peak(t) > LARGEST && is_cast(t)).collect();
+        let Some(largest) = over.iter().map(|tensor| peak(tensor)).reduce(f64::max) else { continue };
+        let (names, cause) = (fold_names(over.iter().map(|tensor| &tensor.name)), run.recipe().cite(key));
+        let message =
+            format!("values reach {} in {names}, and become infinite when cast to float16 ({cause})", number(largest));
+        let finding = Finding::error(&RULE, message).fix("use a dtype with float32's range").tensors(over);
+        report.add(
+            finding.evidence("max_abs", largest).change(key, if key == "autocast" { "bfloat16" } else { "float32" }),
+        );
+        break;
+    }
+    Ok(())
+}

@@ -1,0 +1,93 @@
+use ckpt_audit_sdk::text::percent;
+use ckpt_audit_sdk::{Dtype, Finding, Report, Result, Rule, Run, Value};
+
+use crate::trainables::{self, Trainable, Trainables};
+
+pub const RULE: Rule = Rule::new(
+    "lost-updates",
+    "Updates are too small for half-precision weights to hold",
+    "Adam moves each weight by about the learning rate. bfloat16 keeps 8 bits of a weight and float16 keeps 11, so a \
+     step under half of the gap to the next value rounds away. The loss stays finite and barely falls.\n\n\
+     The rule fires when the peak rate is that small for more than half of the trainable weights, judged on a sample \
+     of each tensor. Tensors that are still all zero, such as a new adapter's B, are left out.\n\n\
+     Keep what trains in float32 and compute under autocast, or use a trainer that keeps master weights.",
+);
+
+const SAMPLES: u64 = 1024;
+const PLACES: u64 = 4;
+
+pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<()> {
+    let recipe = run.recipe();
+    let half: Vec<_> = trainables.all.iter().filter(|trainable| trainable.dtype.is_half()).collect();
+    if !recipe.training || recipe.flag("master_weights") || half.is_empty() {
+        return Ok(());
+    }
+    let Some(rate) = recipe.value("lr").as_f64().filter(|&rate| rate > 0.0) else {
+        report.skip(&RULE, "the peak learning rate is unknown; add --set lr=RATE");
+        return Ok(());
+    };
+
+    let (mut stuck, mut total) = (0.0, 0.0);
+    for trainable in &trainables.all {
+        let size = trainable.weight.map_or(1.0, |weight| weight.numel() as f64);
+        if !trainable.dtype.is_half() {
+            total += size;
+        } else if let sample @ [_, ..] = &sample(run, trainable)?[..] {
+            stuck += size * sample.iter().filter(|&&weight| rate < gap(weight, trainable.dtype) / 2.0).count() as f64
+                / sample.len() as f64;
+            total += size;
+        }
+    }
+    if total == 0.0 {
+        report.skip(&RULE, "the values of the trainable weights are not at hand");
+    } else if stuck / total > 0.5 {
+        let message = format!(
+            "{}, with no float32 master copy. A step of the peak rate, {} ({}), rounds away for {} of the trainable weights, so they will not move",
+            trainables::describe(run, &half),
+            Value::from(rate),
+            recipe.cite("lr"),
+            percent(stuck / total),
+        );
+        let finding =
+            Finding::warning(&RULE, message).fix("keep what trains in float32").tensors(trainables::tensors(&half));
+        report.add(trainables.cure(run, finding.evidence("lr", rate).evidence("share", stuck / total)));
+    }
+    Ok(())
+}
+
+/// The distance from a weight to the next value of its dtype.
+fn gap(weight: f32, dtype: Dtype) -> f64 {
+    let (fraction_bits, least_exponent) = if dtype == Dtype::BF16 { (7.0, -126.0) } else { (10.0, -14.0) };
+    (f64::from(weight.abs()).log2().floor().max(least_exponent) - fraction_bits).exp2()
+}
+
+fn sample(run: &Run, trainable: &Trainable) -> Result<Vec<f32>> {
+    let mut values = Vec::new();
+    match trainable.weight {
+        Some(weight) if weight.stats.is_some() && !weight.is_all_zero() => {
+            for first in (0..PLACES).map(|place| weight.numel() / PLACES * place) {
+                values.extend(
+                    run.values(
+                        weight,
+                        first..weight.numel().min(first + SAMPLES.min(weight.numel().div_ceil(PLACES))),
+                    )?,
+                );
+            }
+            values.retain(|value| value.is_finite());
+        }
+        // PEFT draws a new A uniformly from within one over the root of its input's width.
+        None if trainable.moments.is_empty() => {
+            let width = trainables::weights(run)
+                .find(|weight| weight.shape.len() == 2)
+                .and_then(|weight| weight.shape.iter().min());
+            let bound = width.map(|&width| 1.0 / (width as f32).sqrt());
+            values.extend(
+                bound
+                    .into_iter()
+                    .flat_map(|bound| (0..SAMPLES).map(move |at| bound * (at as f32 + 0.5) / SAMPLES as f32)),
+            );
+        }
+        _ => {}
+    }
+    Ok(values)
+}

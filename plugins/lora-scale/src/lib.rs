@@ -1,0 +1,50 @@
+//! The `lora-scale` plugin: will this adapter load, and change its base by a sane amount?
+
+#![forbid(unsafe_code)]
+
+mod adapter;
+mod base;
+mod base_mismatch;
+mod delta_too_large;
+mod extreme_scale;
+mod missing_alpha;
+mod no_adapter;
+mod rank_mismatch;
+mod unpaired;
+mod untrained;
+
+use ckpt_audit_sdk::{Plugin, Report, Result, Rule, Run};
+
+pub struct LoraScale;
+
+impl Plugin for LoraScale {
+    const NAME: &str = "lora-scale";
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+    const SUMMARY: &str = "Checks LoRA adapters against their config and base model";
+    const RULES: &[Rule] = &[
+        no_adapter::RULE,
+        unpaired::RULE,
+        rank_mismatch::RULE,
+        base_mismatch::RULE,
+        untrained::RULE,
+        extreme_scale::RULE,
+        missing_alpha::RULE,
+        delta_too_large::RULE,
+    ];
+
+    fn check(run: &Run, report: &mut Report) -> Result<()> {
+        let adapter = adapter::Adapter::find(run);
+        [
+            no_adapter::check,
+            unpaired::check,
+            rank_mismatch::check,
+            base_mismatch::check,
+            untrained::check,
+            extreme_scale::check,
+            missing_alpha::check,
+            delta_too_large::check,
+        ]
+        .iter()
+        .try_for_each(|check| check(run, &adapter, report))
+    }
+}

@@ -1,0 +1,33 @@
+use ckpt_audit_sdk::text::{count, fold_names};
+use ckpt_audit_sdk::{File, Finding, Report, Result, Role, Rule, Run};
+
+use crate::adapter::Adapter;
+
+pub const RULE: Rule = Rule::new(
+    "no-adapter",
+    "A LoRA config with no LoRA tensors",
+    "adapter_config.json describes LoRA, and the weights beside it hold none. PEFT loads such a folder with at most a \
+     warning, as the unchanged base model. It happens when the adapter was frozen by mistake and only trainable \
+     tensors were saved, or when the state dict was filtered twice.\n\n\
+     Check print_trainable_parameters() before training, and save with the PEFT model's own save_pretrained.",
+);
+
+pub fn check(run: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
+    if adapter.config.is_some() && adapter.modules.is_empty() && !run.files().iter().any(File::is_damaged) {
+        let others: Vec<_> = run.subjects().filter(|tensor| tensor.role == Role::Weight).collect();
+        let held = match others.len() {
+            0 => "nothing".to_owned(),
+            some => format!(
+                "only {} ({})",
+                count(some, "other tensor"),
+                fold_names(others.iter().map(|tensor| &tensor.name))
+            ),
+        };
+        let message = format!(
+            "adapter_config.json describes LoRA, but the weights hold {held}, so it loads as the unchanged base model"
+        );
+        let fix = "check that the LoRA parameters require grad (is_trainable=True when loading), and save with save_pretrained";
+        report.add(Finding::error(&RULE, message).fix(fix).evidence("other_tensors", others.len()).tensors(others));
+    }
+    Ok(())
+}

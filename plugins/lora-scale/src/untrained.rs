@@ -1,0 +1,63 @@
+use ckpt_audit_sdk::text::count;
+use ckpt_audit_sdk::{Finding, Report, Result, Rule, Run, Value};
+
+use crate::adapter::{Adapter, Module, names};
+
+pub const RULE: Rule = Rule::new(
+    "untrained",
+    "Every B matrix is still zero",
+    "B starts at zero (for an embedding, A does), and the first real step moves it. If it is still zero the adapter \
+     changes nothing: it was frozen, left out of the optimizer, or cut off from the loss.\n\n\
+     The rule is silent when the run is known to be at its start: the saved step is 0, only rates of 0 were used, or \
+     these are starting weights with a recipe and no training state. When only some modules are zero, as unused \
+     experts or a vision tower on text data are, it is a note.\n\n\
+     Check print_trainable_parameters(), and create the optimizer after adding the adapter.",
+);
+
+pub fn check(run: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
+    let is_zero = |module: &&Module| {
+        if module.is_embedding { module.a } else { module.b }.is_some_and(|tensor| tensor.is_all_zero())
+    };
+    let zero: Vec<_> = adapter.modules.iter().filter(is_zero).collect();
+    if zero.is_empty() || is_at_start(run) {
+        return Ok(());
+    }
+    let finding = if zero.len() == adapter.modules.len() {
+        Finding::warning(
+            &RULE,
+            format!("B is all zero in every one of {}, so the adapter changes nothing", count(zero.len(), "module")),
+        )
+        .fix("unless it is new, check that the LoRA parameters require grad and are given to the optimizer")
+    } else {
+        Finding::note(&RULE, format!("B is all zero in {}, which no gradient reached", names(zero.iter().copied())))
+            .fix("if these modules should learn, check that the data and the loss pass through them")
+    };
+    report.add(finding.evidence("modules", zero.len()).tensors(zero.iter().filter_map(|module| module.b)));
+    Ok(())
+}
+
+fn is_at_start(run: &Run) -> bool {
+    let log = run.file_named("trainer_state.json").map_or(&[][..], |file| file.metadata.get("log_history").items());
+    let recorded = run
+        .files()
+        .iter()
+        .flat_map(|file| ["global_step", "step", "iteration"].map(|key| run.number(file.metadata.get(key))));
+    let of_optimizer = run
+        .subjects()
+        .filter(|t| t.position.is_some() && t.key() == "step")
+        .map(|t| run.number(&Value::Tensor(t.index)));
+    match recorded.chain(of_optimizer).flatten().reduce(f64::max) {
+        Some(0.0) => true,
+        // A warm-up's first rate is 0.
+        Some(1.0) => {
+            log.iter().all(|entry| entry.get("learning_rate").as_f64().is_none_or(|rate| rate == 0.0))
+                && run.file_named("trainer_state.json").is_some()
+        }
+        Some(_) => false,
+        None => {
+            run.recipe().training
+                && run.file_named("training_args.bin").is_none()
+                && run.subjects().all(|tensor| tensor.position.is_none())
+        }
+    }
+}

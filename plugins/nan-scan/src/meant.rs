@@ -1,0 +1,29 @@
+//! Extreme values that healthy models hold on purpose.
+
+use ckpt_audit_sdk::{Role, Stats, Tensor};
+
+fn last_word(tensor: &Tensor) -> &str {
+    tensor.key().rsplit('.').next().unwrap_or_default()
+}
+
+/// An additive mask hides positions with minus infinity. NaN is never meant.
+pub fn is_mask(tensor: &Tensor, stats: &Stats) -> bool {
+    let word = last_word(tensor);
+    let is_named = tensor.role == Role::Buffer && (word.contains("mask") || word.contains("bias"));
+    let is_grid = tensor.shape.len() >= 2 && !word.contains("weight") && stats.finite > 0;
+    let is_square = matches!(tensor.shape[..], [.., rows, columns] if rows == columns);
+    let looks_like_one = is_grid && stats.neg_inf * 10 >= tensor.numel() && (is_square || stats.zeros == stats.finite);
+    stats.nan + stats.pos_inf == 0 && (is_named || looks_like_one)
+}
+
+/// A mask that hides positions with one very negative number, among zeros.
+pub fn is_finite_mask(tensor: &Tensor, stats: &Stats) -> bool {
+    let hidden = (stats.finite - stats.zeros) as f64 / stats.finite as f64;
+    !last_word(tensor).contains("weight") && stats.max <= 0.0 && (stats.mean / stats.min - hidden).abs() < 1e-3
+}
+
+/// A running minimum, maximum or best score starts at infinity, and stays there until something is observed.
+pub fn is_unused_tracker(tensor: &Tensor, stats: &Stats) -> bool {
+    let is_named = last_word(tensor).split('_').any(|part| matches!(part, "min" | "max" | "best"));
+    stats.nan == 0 && is_named && tensor.position.is_none() && (stats.finite == 0 || tensor.role == Role::Buffer)
+}

@@ -1,0 +1,129 @@
+use ckpt_audit_sdk::text::{count, fold_names, grouped, percent};
+use ckpt_audit_sdk::{Finding, Origin, Report, Result, Role, Rule, Run, Stats, Tensor};
+
+use crate::meant;
+
+pub const RULE: Rule = Rule::new(
+    "non-finite",
+    "NaN or infinity in weights, buffers, gradients, optimizer state or scales",
+    "One NaN in a weight reaches every output in a forward pass, and every weight in the backward pass. One in a \
+     moment reaches its weight at the next step. Training cannot recover from either.\n\n\
+     Infinity that is meant is left alone: minus infinity in a mask, and either sign in an observer's or a metric's \
+     running minimum, maximum or best value. NaN in a saved loss or metric is a note. Packed 4-bit weights are not \
+     read as floats.\n\n\
+     Go back to the last checkpoint that passes. This is the damage and not its cause: look at the findings listed \
+     before it, and give the recipe with --config to let more rules run.",
+)
+.symptom();
+
+/// Finding where the first bad value lies means reading the tensor again.
+const LARGEST_SEARCHED: u64 = 1 << 28;
+
+pub fn check(run: &Run, report: &mut Report) -> Result<()> {
+    let is_damaged = |tensor: &&Tensor| {
+        let is_meant = |stats: &Stats| meant::is_mask(tensor, stats) || meant::is_unused_tracker(tensor, stats);
+        tensor.stats.is_some_and(|stats| stats.non_finite() > 0 && !is_meant(&stats))
+    };
+    let (records, state): (Vec<_>, Vec<_>) = run
+        .tensors()
+        .iter()
+        .filter(is_damaged)
+        .partition(|tensor| tensor.role == Role::Other && tensor.position.is_none());
+    for origin in Origin::ALL {
+        let damaged: Vec<_> = state.iter().copied().filter(|tensor| tensor.origin == *origin).collect();
+        if !damaged.is_empty() {
+            report.add(describe(run, &damaged)?);
+        }
+    }
+
+    let records: Vec<_> =
+        records.into_iter().filter(|tensor| tensor.stats.is_some_and(|stats| stats.nan > 0)).collect();
+    if !records.is_empty() {
+        let message = format!(
+            "NaN was recorded in {}, which training does not read back",
+            fold_names(records.iter().map(|t| &t.name))
+        );
+        report.add(Finding::note(&RULE, message).fix("look in the log for the step that recorded it").tensors(records));
+    }
+    Ok(())
+}
+
+fn describe(run: &Run, damaged: &[&Tensor]) -> Result<Finding> {
+    let total = |pick: fn(&Stats) -> u64| {
+        damaged.iter().filter_map(|t| t.stats.as_ref()).map(pick).fold(0, u64::saturating_add)
+    };
+    let (nan, inf, finite) = (total(|stats| stats.nan), total(Stats::inf), total(|stats| stats.finite));
+    let amount = match (nan, inf) {
+        (_, 0) => count(nan, "NaN value"),
+        (0, _) => count(inf, "infinite value"),
+        _ => format!("{} NaN and {}", grouped(nan), count(inf, "infinite value")),
+    };
+    let mut message = match damaged {
+        [only] => format!("{amount} in {}{}", run.describe(only), first_place(run, only)?),
+        _ => {
+            let share = percent(1.0 - finite as f64 / (finite as f64 + nan as f64 + inf as f64));
+            format!(
+                "{amount} in {} ({share} of their elements): {}",
+                count(damaged.len(), "tensor"),
+                names(run, damaged)
+            )
+        }
+    };
+
+    let has = |roles: &[Role]| damaged.iter().any(|tensor| roles.contains(&tensor.role));
+    let fix = if damaged[0].origin == Origin::Base {
+        message = format!("the base model has {message}");
+        "download or export the base model again"
+    } else if has(&[Role::Weight, Role::MasterCopy]) {
+        "go back to the last checkpoint that passes; training on cannot repair this one"
+    } else if has(&[Role::QuantizationScale]) {
+        "quantize again, from weights that pass"
+    } else if has(&[Role::Buffer]) {
+        "go back to the last checkpoint that passes, or reset the buffers: a forward pass overflowed into them"
+    } else if has(&[Role::Gradient]) {
+        "skip the step that made these gradients, and look for the overflow in its backward pass"
+    } else {
+        "resume with fresh optimizer state, or from an earlier checkpoint, before this state reaches the weights"
+    };
+    Ok(Finding::error(&RULE, message)
+        .fix(fix)
+        .tensors(damaged.iter().copied())
+        .evidence("nan", nan)
+        .evidence("inf", inf))
+}
+
+/// The model's tensors, then each kind of optimizer state by its parameters.
+fn names(run: &Run, damaged: &[&Tensor]) -> String {
+    let (state, model): (Vec<&Tensor>, Vec<_>) = damaged.iter().partition(|tensor| tensor.position.is_some());
+    let mut parts: Vec<_> =
+        (!model.is_empty()).then(|| fold_names(model.iter().map(|tensor| &tensor.name))).into_iter().collect();
+    let mut kinds: Vec<_> = state.iter().map(|tensor| tensor.key()).collect();
+    kinds.sort_unstable();
+    kinds.dedup();
+    let owners = |kind: &str| {
+        let owner = |t: &&Tensor| run.describe(t)[kind.len() + " of ".len()..].to_owned();
+        fold_names(state.iter().filter(|tensor| tensor.key() == kind).map(owner))
+    };
+    let owned: Vec<_> = kinds.iter().take(8).map(|kind| (*kind, owners(kind))).collect();
+    for alike in owned.chunk_by(|a, b| a.1 == b.1) {
+        let whose = if parts.first() == Some(&alike[0].1) { "the same" } else { &alike[0].1 };
+        parts.push(format!("{} of {whose}", alike.iter().map(|(kind, _)| *kind).collect::<Vec<_>>().join(" and ")));
+    }
+    parts.join("; ")
+}
+
+fn first_place(run: &Run, tensor: &Tensor) -> Result<String> {
+    // Reading as float32 would turn a large float64 into infinity.
+    if tensor.numel() > LARGEST_SEARCHED || tensor.shape.is_empty() || tensor.dtype.size() > 4 {
+        return Ok(String::new());
+    }
+    let mut first = None;
+    run.chunks(tensor, 0..tensor.numel(), |start, values| {
+        first = first.or_else(|| Some(start + values.iter().position(|value| !value.is_finite())? as u64));
+    })?;
+    let Some(mut rest) = first else { return Ok(String::new()) };
+    let mut place = tensor.shape.clone();
+    place.iter_mut().rev().for_each(|size| (*size, rest) = (rest % *size, rest / *size));
+    let is_alone = tensor.stats.is_some_and(|stats| stats.non_finite() == 1);
+    Ok(format!(", {} {place:?}", if is_alone { "at" } else { "the first at" }))
+}

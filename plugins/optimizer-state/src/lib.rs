@@ -1,0 +1,26 @@
+//! The `optimizer-state` plugin: state and hyperparameters that would ruin the next step.
+
+#![forbid(unsafe_code)]
+
+mod bad_hyperparameter;
+mod loss_scale_collapsed;
+mod second_moment_lost;
+mod shape_mismatch;
+
+use ckpt_audit_sdk::{Plugin, Report, Result, Rule, Run};
+
+pub struct OptimizerState;
+
+impl Plugin for OptimizerState {
+    const NAME: &str = "optimizer-state";
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+    const SUMMARY: &str = "Checks saved optimizer and loss-scaler state";
+    const RULES: &[Rule] =
+        &[second_moment_lost::RULE, loss_scale_collapsed::RULE, bad_hyperparameter::RULE, shape_mismatch::RULE];
+
+    fn check(run: &Run, report: &mut Report) -> Result<()> {
+        [second_moment_lost::check, loss_scale_collapsed::check, bad_hyperparameter::check, shape_mismatch::check]
+            .iter()
+            .try_for_each(|check| check(run, report))
+    }
+}
