@@ -6,6 +6,11 @@ use ckpt_audit_sdk::{Dtype, Role, Value};
 
 use crate::{Checkpoint, StoredTensor};
 
+const BOOKKEEPING: &[&str] = &[
+    "loss", "losses", "best", "score", "scores", "metric", "metrics", "acc", "accuracy", "ppl", "rng", "step", "epoch",
+    "lr", "min", "max",
+];
+
 /// The `state_dict()` of a PyTorch optimizer, somewhere in a metadata tree.
 pub struct SavedOptimizer<'a> {
     pub path: String,
@@ -132,15 +137,7 @@ fn role_by_name(tensor: &StoredTensor) -> Role {
         "bias" if matches!(tensor.shape[..], [1, 1, rows, columns] if rows == columns && rows > 1) => Role::Buffer,
         _ if word.ends_with("mask") || word.ends_with("masks") => Role::Buffer,
         // A model's tensors have dotted keys; these are what a training loop saves beside them.
-        _ if !name[containers.len()..].contains('.')
-            && (has_part(&[
-                "loss", "losses", "best", "score", "scores", "metric", "metrics", "acc", "accuracy", "rng", "step",
-                "epoch", "lr",
-            ]) || tensor.shape.is_empty())
-            && tensor.shape.len() < 2 =>
-        {
-            Role::Other
-        }
+        _ if !name[containers.len()..].contains('.') && tensor.shape.len() < 2 && has_part(BOOKKEEPING) => Role::Other,
         _ if tensor.dtype.is_float() || tensor.dtype.is_complex() => Role::Weight,
         _ if name.contains('.') || word.ends_with("_ids") => Role::Buffer,
         _ => Role::Other,

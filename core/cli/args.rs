@@ -1,0 +1,150 @@
+use std::path::PathBuf;
+
+use ckpt_audit_engine::{Assignment, PluginSources, Request};
+use ckpt_audit_sdk::Severity;
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+
+const EXIT_CODES: &str = "\
+Exit codes:
+  0  everything was read, and nothing reaches --fail-on
+  1  findings; a damaged checkpoint is one
+  2  the job could not be done";
+
+/// Finds out why a fine-tune's loss is NaN, or is about to be, from its checkpoint, config and data.
+#[derive(Debug, Parser)]
+#[command(name = "audit", version, arg_required_else_help = true, disable_help_subcommand = true, after_help = EXIT_CODES)]
+#[command(override_usage = "audit [OPTIONS] <PATH>...\n       audit [OPTIONS] <COMMAND>")]
+pub struct Args {
+    /// Checkpoint files, or folders of them
+    #[arg(value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+impl Args {
+    /// Exits with a usage error unless there are either paths or a command.
+    pub fn settle(self) -> Self {
+        match (&self.command, self.paths.is_empty()) {
+            (None, true) => {
+                Self::command().error(ErrorKind::MissingRequiredArgument, "give a checkpoint file or folder").exit()
+            }
+            (Some(_), false) => {
+                Self::command().error(ErrorKind::ArgumentConflict, "the command comes before its paths").exit()
+            }
+            _ => self,
+        }
+    }
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// List tensors with their statistics
+    Inspect {
+        /// Checkpoint files, or folders of them
+        #[arg(value_name = "PATH", required = true)]
+        paths: Vec<PathBuf>,
+    },
+    /// Say what a rule checks, why it matters and what to do
+    Explain {
+        /// A rule, such as nan-scan/non-finite or non-finite, or a plugin for all of its rules
+        rule: String,
+    },
+    /// List the plugins and their rules
+    Plugins,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Training data: JSON Lines, a JSON array, or a batch saved as .pt or safetensors
+    #[arg(long, global = true, value_name = "FILE", help_heading = "About the run")]
+    pub data: Option<PathBuf>,
+    /// A JSON, YAML, TOML or Python config, or a launch script; it is never run. May repeat
+    #[arg(long, global = true, value_name = "FILE", help_heading = "About the run")]
+    config: Vec<PathBuf>,
+    /// The base model of an adapter
+    #[arg(long, global = true, value_name = "DIR", help_heading = "About the run")]
+    base: Option<PathBuf>,
+    /// A training setting, such as dtype=float16 or lr=3e-5. May repeat
+    #[arg(long, global = true, value_name = "KEY=VALUE", help_heading = "About the run")]
+    set: Vec<Assignment>,
+
+    /// How to print the result
+    #[arg(long, global = true, value_enum, default_value_t)]
+    pub format: Format,
+    /// The least severity that gives exit code 1
+    #[arg(long, global = true, value_enum, default_value_t, value_name = "SEVERITY")]
+    pub fail_on: FailOn,
+    /// Where to compute: cpu, cuda[:N] or auto
+    #[arg(long, global = true, default_value = "auto", value_parser = parse_device)]
+    pub device: Device,
+
+    /// Load this plugin. May repeat
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Plugins")]
+    plugin: Vec<PathBuf>,
+    /// Load every libaudit_plugin_* in this folder. May repeat
+    #[arg(long, global = true, value_name = "DIR", help_heading = "Plugins")]
+    plugin_dir: Vec<PathBuf>,
+    /// Leave out the built-in plugins
+    #[arg(long, global = true, help_heading = "Plugins")]
+    no_builtin: bool,
+}
+
+impl Options {
+    pub fn request(&self, paths: Vec<PathBuf>) -> Request {
+        Request {
+            paths,
+            data: self.data.clone(),
+            configs: self.config.clone(),
+            base: self.base.clone(),
+            settings: self.set.clone(),
+        }
+    }
+
+    pub fn plugin_sources(&self) -> PluginSources {
+        PluginSources { files: self.plugin.clone(), folders: self.plugin_dir.clone(), no_builtin: self.no_builtin }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
+pub enum Format {
+    #[default]
+    Table,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, Default, ValueEnum)]
+pub enum FailOn {
+    #[default]
+    Error,
+    Warning,
+}
+
+impl FailOn {
+    pub fn severity(self) -> Severity {
+        match self {
+            Self::Error => Severity::Error,
+            Self::Warning => Severity::Warning,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Device {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+fn parse_device(text: &str) -> Result<Device, &'static str> {
+    match text {
+        "auto" => Ok(Device::Auto),
+        "cpu" => Ok(Device::Cpu),
+        "cuda" => Ok(Device::Cuda),
+        _ if text.strip_prefix("cuda:").is_some_and(|ordinal| ordinal.parse::<u32>().is_ok()) => Ok(Device::Cuda),
+        _ => Err("use cpu, cuda, cuda:N or auto"),
+    }
+}

@@ -1,0 +1,78 @@
+//! The `audit` command: arguments and rendering, nothing else.
+
+#![forbid(unsafe_code)]
+
+mod args;
+mod progress;
+mod render;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use ckpt_audit_engine::{self as engine, Plugins};
+use clap::Parser;
+
+use args::{Args, Command, Device, Format};
+use progress::Bar;
+use render::{catalogue, findings, json, printable, tensors};
+
+/// What a command has to say.
+struct Outcome {
+    output: String,
+    /// What kept it from doing all of its job.
+    errors: Vec<String>,
+    has_findings: bool,
+}
+
+fn main() -> ExitCode {
+    let outcome = run(Args::parse().settle());
+    let Outcome { output, mut errors, has_findings } =
+        outcome.unwrap_or_else(|error| Outcome::new(String::new(), vec![error]));
+    match io::stdout().write_all(output.as_bytes()).and_then(|()| io::stdout().flush()) {
+        // A reader such as `head` may leave early, and the exit code still stands.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            errors.push(format!("cannot write the report: {error}"))
+        }
+        _ => {}
+    }
+    for error in &errors {
+        _ = writeln!(io::stderr(), "audit: {}", printable(error));
+    }
+    ExitCode::from(if errors.is_empty() { has_findings.into() } else { 2 })
+}
+
+impl Outcome {
+    fn new(output: String, errors: Vec<String>) -> Self {
+        Self { output, errors, has_findings: false }
+    }
+}
+
+fn run(args: Args) -> Result<Outcome, String> {
+    let options = &args.options;
+    if let Device::Cuda = options.device {
+        return Err("this build has no CUDA back end; use --device cpu".to_owned());
+    }
+    let plugins = || Plugins::load(&options.plugin_sources());
+    let as_json = options.format == Format::Json;
+    match args.command {
+        None => {
+            let report = engine::check(&options.request(args.paths), &plugins()?, &Bar::new())?;
+            let has_findings = report.findings.iter().any(|finding| finding.severity >= options.fail_on.severity());
+            let output = if as_json { json(&report) } else { findings::report(&report) };
+            Ok(Outcome { output, errors: report.errors, has_findings })
+        }
+        Some(Command::Inspect { paths }) => {
+            let inspection = engine::inspect(&paths, &Bar::new())?;
+            let output = if as_json { json(&inspection) } else { tensors::table(&inspection) };
+            Ok(Outcome::new(output, inspection.errors))
+        }
+        Some(Command::Explain { rule }) => {
+            let rules = catalogue::find(&plugins()?, &rule)?;
+            Ok(Outcome::new(if as_json { json(&rules) } else { rules.explain() }, Vec::new()))
+        }
+        Some(Command::Plugins) => {
+            let listing = catalogue::list(&plugins()?);
+            Ok(Outcome::new(if as_json { json(&listing) } else { listing.table() }, Vec::new()))
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Finds an adapter's base model on disk. Nothing is downloaded.
+
+use std::path::{Component, Path, PathBuf};
+
+use crate::discover::discover;
+use crate::load::{Opened, open};
+
+/// Where `adapter_config.json` says that the base is: a path, or a model in the Hugging Face cache.
+pub(crate) fn named_by(adapter: &Opened) -> Option<PathBuf> {
+    let config = &adapter.files.iter().find(|file| file.name() == "adapter_config.json")?.metadata;
+    let name = config.get("base_model_name_or_path").as_str().filter(|name| !name.is_empty())?;
+    let revision = config.get("revision").as_str().unwrap_or("main");
+    let places = [Some(PathBuf::from(name)), Some(adapter.folder.join(name)), in_cache(name, revision)];
+    let is_itself =
+        |place: &Path| place.canonicalize().ok() == Path::new(".").join(&adapter.folder).canonicalize().ok();
+    places.into_iter().flatten().find(|place| place.join("config.json").is_file() && !is_itself(place))
+}
+
+fn in_cache(name: &str, revision: &str) -> Option<PathBuf> {
+    let variable = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let caches = || variable("XDG_CACHE_HOME").or_else(|| Some(dirs::home_dir()?.join(".cache")));
+    let home = || variable("HF_HOME").or_else(|| Some(caches()?.join("huggingface")));
+    let hub =
+        variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE")).or_else(|| Some(home()?.join("hub")))?;
+    if !Path::new(revision).components().all(|part| matches!(part, Component::Normal(_))) {
+        return None;
+    }
+    let repository = hub.join(format!("models--{}", name.replace('/', "--")));
+    let commit =
+        std::fs::read_to_string(repository.join("refs").join(revision)).unwrap_or_else(|_| revision.to_owned());
+    Some(repository.join("snapshots").join(commit.trim()))
+}
+
+/// The model at `path`, without any training state saved beside it.
+pub(crate) fn open_base(path: &Path) -> Result<Opened, String> {
+    let mut input = discover(&[path.to_owned()]).remove(0);
+    // The Hugging Face cache, like a training run, keeps a model in a subfolder; the first one is the outermost.
+    input.units.truncate(1);
+    let first = open(&mut input).into_iter().next();
+    let mut base = first.ok_or_else(|| format!("the base model {}", input.errors.join("; ")))?;
+    base.files.retain(|file| {
+        file.name() != "trainer_state.json" && file.tensors.iter().all(|tensor| tensor.position.is_none())
+    });
+    Ok(base)
+}
