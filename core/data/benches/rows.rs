@@ -1,0 +1,112 @@
+//! 1 GB of tokenized JSON Lines through the label-mask plugin, against a Python loop that only parses it.
+//!
+//! `cargo bench -p ckpt-audit-data`; the file is written to the temporary folder, and read from the page cache.
+
+use std::error::Error;
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use ckpt_audit_data::Dataset;
+use ckpt_audit_label_mask::LabelMask;
+use ckpt_audit_sdk::abi::Tables;
+use ckpt_audit_sdk::abi::host::{Handle, Session, Supplier};
+use ckpt_audit_sdk::{Dtype, IGNORE_INDEX, Recipe, Role, Row, Stats, Tensor};
+
+const FILE_BYTES: usize = 1_000_000_000;
+const VOCABULARY: u64 = 49_152;
+const END_TOKEN: i64 = 2;
+const RUNS: usize = 3;
+const PYTHON_LOOP: &str = "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)";
+
+struct Host(Dataset);
+
+impl Supplier for Host {
+    fn stored(&self, _: usize, _: u64, _: &mut [u8]) -> Result<(), String> {
+        Err("the benchmark has no stored tensor".to_owned())
+    }
+
+    fn floats(&self, _: usize, _: u64, out: &mut [f32]) -> Result<(), String> {
+        out.fill(0.02);
+        Ok(())
+    }
+
+    fn rows(&self, visit: &mut dyn FnMut(&Row) -> ControlFlow<()>) -> Result<(), String> {
+        self.0.rows(&|_| {}, visit).map_err(|error| error.to_string())
+    }
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    for mean_tokens in [512, 32] {
+        let file = tempfile::NamedTempFile::new()?;
+        let megabytes = write_rows(file.path(), mean_tokens)? as f64 / 1e6;
+        let mut times = (0..RUNS).map(|_| time(|| audit(file.path()))).collect::<Result<Vec<_>, _>>()?;
+        times.sort_by(f64::total_cmp);
+        let ours = times[RUNS / 2];
+        println!("{megabytes:.0} MB in rows of about {mean_tokens} tokens");
+        println!("  label-mask  {ours:.2} s, {:.0} MB/s, peak memory {}", megabytes / ours, peak_memory());
+        match time(|| python(file.path())) {
+            Ok(theirs) => println!("  Python      {theirs:.2} s, {:.1} times as long", theirs / ours),
+            Err(cause) => println!("  Python      not measured: {cause}"),
+        }
+    }
+    Ok(())
+}
+
+fn time(work: impl Fn() -> Result<(), Box<dyn Error>>) -> Result<f64, Box<dyn Error>> {
+    let start = Instant::now();
+    work().map(|()| start.elapsed().as_secs_f64())
+}
+
+fn audit(path: &Path) -> Result<(), Box<dyn Error>> {
+    let host = Host(Dataset::open(path, &[], &Recipe::default())?);
+    let mut embedding = Tensor::default();
+    (embedding.name, embedding.shape) = ("model.embed_tokens.weight".to_owned(), vec![VOCABULARY, 576]);
+    (embedding.dtype, embedding.role, embedding.stats) = (Dtype::F32, Role::Weight, Some(Stats::default()));
+    let mut data = host.0.info();
+    data.eos = vec![END_TOKEN];
+    let tables = Tables { tensors: vec![embedding], data: Some(data), ..Tables::default() };
+    let outcome = Session::new(&tables, &host).check(&Handle::linked::<LabelMask>()?);
+    match (&outcome.failure, &outcome.supply_failure, &outcome.findings[..], &outcome.skipped[..]) {
+        (None, None, [], []) => Ok(()),
+        _ => Err(format!("the rows are healthy, but: {outcome:?}").into()),
+    }
+}
+
+fn python(path: &Path) -> Result<(), Box<dyn Error>> {
+    let status = Command::new("python3").args(["-c", PYTHON_LOOP]).arg(path).status()?;
+    if status.success() { Ok(()) } else { Err(status.to_string().into()) }
+}
+
+/// Rows as `json.dumps` writes them: a masked prompt, an answer and the end token.
+fn write_rows(path: &Path, mean_tokens: u64) -> std::io::Result<usize> {
+    let mut state = 1u64;
+    let mut below = |bound: u64| {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (state >> 33) % bound
+    };
+    let (mut out, mut written) = (BufWriter::new(File::create(path)?), 0);
+    while written < FILE_BYTES {
+        let length = (mean_tokens / 2 + below(mean_tokens)) as usize;
+        // Low ids are the common ones, so numbers vary in length as they do in real data.
+        let mut ids: Vec<_> = (0..length).map(|_| 3 + (below(VOCABULARY - 3) >> below(10)) as i64).collect();
+        ids[length - 1] = END_TOKEN;
+        let mut labels = ids.clone();
+        labels[..length / 3].fill(IGNORE_INDEX);
+        let mask = vec![1; length];
+        let line = format!("{{\"input_ids\": {ids:?}, \"attention_mask\": {mask:?}, \"labels\": {labels:?}}}\n");
+        out.write_all(line.as_bytes())?;
+        written += line.len();
+    }
+    out.into_inner()?.sync_all().map(|()| written)
+}
+
+fn peak_memory() -> String {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok());
+    kibibytes.map_or_else(|| "unknown".to_owned(), |size: u64| format!("{} MiB", size >> 10))
+}

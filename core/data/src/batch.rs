@@ -1,0 +1,224 @@
+//! Batches saved with `torch.save` or as safetensors.
+
+use std::ops::Range;
+use std::path::Path;
+
+use ckpt_audit_formats::{Checkpoint, ElementReader, Format, StoredTensor};
+use ckpt_audit_sdk::{Dtype, Value, text};
+
+use crate::Error;
+use crate::limits::{CHUNK_BYTES, CHUNK_ROWS, ROW_BYTES};
+use crate::record::{Record, holds_tokens, integer};
+
+type Columns = Vec<(String, Value)>;
+
+/// A file of one batch or several, whose values stay on disk until their rows are asked for.
+pub struct Batches {
+    file: Checkpoint,
+    batches: Vec<Batch>,
+}
+
+struct Batch {
+    columns: Columns,
+    /// `None` when the columns are one row, with no batch dimension.
+    rows: Option<u64>,
+    width: u64,
+}
+
+/// Rows of one batch that are read together.
+pub struct Part {
+    batch: usize,
+    rows: Range<u64>,
+    pub first_number: u64,
+}
+
+impl Batches {
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let mut file = ckpt_audit_formats::open(path);
+        if let Some(fault) = file.observations.iter().find(|seen| seen.kind.is_failure()) {
+            let advice = "give JSON Lines, a JSON array, or a batch saved as .pt or safetensors";
+            return Err(Error::new(path, format!("{}; {advice}", fault.detail)));
+        }
+        let tree = match file.format {
+            Format::Safetensors => Value::map(file.tensors.iter().zip(0..).map(|(t, i)| (&t.name, Value::Tensor(i)))),
+            _ => std::mem::take(&mut file.metadata),
+        };
+        let mut found = Vec::new();
+        match tree {
+            Value::Tensor(_) => found.push(vec![("input_ids".to_owned(), tree)]),
+            _ => find_batches(tree, &mut found),
+        }
+        if found.is_empty() {
+            let names = text::list(file.tensors.iter().map(|tensor| &tensor.name), 5);
+            let holds = if names.is_empty() { "no tensor" } else { &names };
+            return Err(Error::new(
+                path,
+                format!("it has no `input_ids` (it holds {holds}); save the batch as a dict"),
+            ));
+        }
+        let batches: Result<_, String> = found.into_iter().map(|columns| Batch::new(columns, &file)).collect();
+        Ok(Self { batches: batches.map_err(|cause| Error::new(path, cause))?, file })
+    }
+
+    pub fn row_count(&self) -> u64 {
+        self.batches.iter().map(|batch| batch.rows.unwrap_or(1)).sum()
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = Part> + Send {
+        let mut next_number = 1;
+        self.batches.iter().enumerate().flat_map(move |(index, batch)| {
+            let (count, first) = (batch.rows.unwrap_or(1), next_number);
+            next_number += count;
+            let step = (CHUNK_BYTES as u64 / 8 / batch.width.max(1)).clamp(1, CHUNK_ROWS as u64);
+            (0..count).step_by(step as usize).map(move |start| Part {
+                batch: index,
+                rows: start..count.min(start + step),
+                first_number: first + start,
+            })
+        })
+    }
+
+    pub fn read(&self, part: &Part) -> Result<Vec<Record>, Error> {
+        let batch = &self.batches[part.batch];
+        let mut records: Vec<_> = part.rows.clone().map(|_| Record::default()).collect();
+        for (name, column) in &batch.columns {
+            let fail = |row: usize, cause| Error::at_row(&self.file.path, part.first_number + row as u64, cause);
+            match (column, batch.rows) {
+                (&Value::Tensor(index), Some(rows)) if self.file.tensors[index].shape.first() == Some(&rows) => {
+                    self.push_tensor(name, index, Some(&part.rows), &mut records).map_err(|cause| fail(0, cause))?;
+                }
+                (Value::List(items), Some(rows)) if items.len() as u64 == rows => {
+                    for (row, (record, item)) in records.iter_mut().zip(&items[part.rows.start as usize..]).enumerate()
+                    {
+                        self.push_cell(name, item, record).map_err(|cause| fail(row, cause))?;
+                    }
+                }
+                (_, Some(rows)) if holds_tokens(name) && !column.is_null() && name != "position_ids" => {
+                    let cause = format!("`{name}` does not have the {} of the ids", text::count(rows, "row"));
+                    return Err(Error::new(&self.file.path, format!("{cause}; save one entry for each row")));
+                }
+                // What is left belongs to every row: a setting, the batch's images, positions that are broadcast.
+                _ => {
+                    for (row, record) in records.iter_mut().enumerate() {
+                        self.push_cell(name, column, record).map_err(|cause| fail(row, cause))?;
+                    }
+                }
+            }
+        }
+        Ok(records)
+    }
+
+    fn push_cell(&self, name: &str, cell: &Value, record: &mut Record) -> Result<(), String> {
+        match cell {
+            Value::Tensor(index) => self.push_tensor(name, *index, None, std::slice::from_mut(record)),
+            _ => record.push(name.to_owned(), without_tensors(cell)),
+        }
+    }
+
+    /// Gives each record its row of the tensor or, without `rows`, one record all of it.
+    fn push_tensor(
+        &self,
+        name: &str,
+        index: usize,
+        rows: Option<&Range<u64>>,
+        records: &mut [Record],
+    ) -> Result<(), String> {
+        let tensor = &self.file.tensors[index];
+        let shape = &tensor.shape[usize::from(rows.is_some())..];
+        let width: u64 = shape.iter().product();
+        let is_tokens = holds_tokens(name) && !shape.is_empty();
+        if !is_tokens && width != 1 {
+            records.iter_mut().for_each(|record| record.fields.push((name.to_owned(), describe(tensor).into())));
+            return Ok(());
+        } else if shape.iter().filter(|&&size| size > 1).count() > 1 || width > (ROW_BYTES / 8) as u64 {
+            let most = text::grouped((ROW_BYTES / 8) as u64);
+            return Err(format!("`{name}` is a {}; save it as [rows, tokens], up to {most} tokens", describe(tensor)));
+        }
+        let (size, width) = (tensor.dtype.size(), width as usize);
+        let mut bytes = vec![0; records.len() * width * size];
+        let first = rows.map_or(0, |rows| rows.start * width as u64);
+        ElementReader::new(&self.file, tensor)
+            .and_then(|mut reader| reader.read(first, &mut bytes))
+            .map_err(|fault| fault.to_string())?;
+        let unread = || format!("`{name}` is {}, which is not read; save it as int64", tensor.dtype);
+        let mut values = bytes.chunks_exact(size).map(|bytes| element(tensor.dtype, bytes).ok_or_else(unread));
+        for record in records {
+            if is_tokens {
+                let tokens = values.by_ref().take(width).map(|value| integer(name, &value?));
+                record.push_tokens(name.to_owned(), tokens.collect::<Result<_, _>>()?);
+            } else {
+                record.push(name.to_owned(), values.next().transpose()?.unwrap_or_default())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Batch {
+    fn new(columns: Columns, file: &Checkpoint) -> Result<Self, String> {
+        let shape = |index: &usize| &file.tensors[*index].shape[..];
+        let rows = match columns.iter().find(|(name, _)| is_ids(name)).map(|(_, ids)| ids) {
+            Some(Value::Tensor(index)) if shape(index).len() > 1 && shape(index)[1..].contains(&0) => {
+                return Err("its rows have no tokens; save the batch again".to_owned());
+            }
+            Some(Value::Tensor(index)) if shape(index).len() > 1 => Some(shape(index)[0]),
+            Some(Value::List(items)) => match items.first() {
+                Some(Value::Int(_)) => None,
+                _ => Some(items.len() as u64),
+            },
+            _ => None,
+        };
+        let widths = columns.iter().filter(|(name, _)| holds_tokens(name)).map(|(_, column)| match column {
+            Value::Tensor(index) => shape(index).iter().skip(1).product(),
+            _ => 1024,
+        });
+        Ok(Self { rows, width: widths.max().unwrap_or(1), columns })
+    }
+}
+
+fn is_ids(column: &str) -> bool {
+    matches!(column, "input_ids" | "chosen_input_ids" | "chosen_ids")
+}
+
+/// Every dict with ids, however it is wrapped: in a `BatchEncoding`, a list, or a dict of other things.
+fn find_batches(tree: Value, found: &mut Vec<Columns>) {
+    match tree {
+        Value::Map(mut columns) if columns.iter().any(|(name, _)| is_ids(name)) => {
+            columns.retain(|(name, _)| name != "__class__");
+            found.push(columns);
+        }
+        Value::Map(entries) => entries.into_iter().for_each(|(_, child)| find_batches(child, found)),
+        Value::List(items) => items.into_iter().for_each(|child| find_batches(child, found)),
+        _ => {}
+    }
+}
+
+/// A plugin would take a tensor's index for a place in the checkpoint's table.
+fn without_tensors(value: &Value) -> Value {
+    match value {
+        Value::Tensor(_) => "tensor".into(),
+        Value::List(items) => Value::List(items.iter().map(without_tensors).collect()),
+        Value::Map(entries) => Value::map(entries.iter().map(|(key, child)| (key, without_tensors(child)))),
+        other => other.clone(),
+    }
+}
+
+fn describe(tensor: &StoredTensor) -> String {
+    format!("tensor of shape {:?}", tensor.shape)
+}
+
+fn element(dtype: Dtype, bytes: &[u8]) -> Option<Value> {
+    let bits = bytes.iter().rev().fold(0u64, |bits, &byte| bits << 8 | u64::from(byte));
+    Some(match dtype {
+        Dtype::Bool => Value::Bool(bits != 0),
+        Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 | Dtype::I64 => Value::Int(bits as i64),
+        Dtype::I8 => Value::Int((bits as i8).into()),
+        Dtype::I16 => Value::Int((bits as i16).into()),
+        Dtype::I32 => Value::Int((bits as i32).into()),
+        Dtype::F16 => Value::Float(half::f16::from_bits(bits as u16).into()),
+        Dtype::BF16 => Value::Float(half::bf16::from_bits(bits as u16).into()),
+        Dtype::F32 => Value::Float(f32::from_bits(bits as u32).into()),
+        Dtype::F64 => Value::Float(f64::from_bits(bits)),
+        _ => return None,
+    })
+}

@@ -1,0 +1,9 @@
+//! JSON Lines and JSON arrays.
+
+mod encoding;
+mod parse;
+mod split;
+
+pub use encoding::is_json;
+pub use parse::parse;
+pub use split::{Splitter, line_ends};

@@ -1,0 +1,73 @@
+//! A record's columns as the sequences that enter the model.
+
+mod packed;
+mod raw;
+mod tokenized;
+
+use std::path::Path;
+use std::sync::OnceLock;
+
+use ckpt_audit_sdk::{Recipe, Source, Value};
+
+use crate::Error;
+use crate::model::ModelFiles;
+use crate::record::{Record, Tokens};
+use crate::text::Tokenizer;
+use raw::{RawRow, Supervise};
+
+pub struct Layouts {
+    model: ModelFiles,
+    tokenizer: OnceLock<Result<Tokenizer, String>>,
+    supervise: Supervise,
+}
+
+impl Layouts {
+    pub fn new(model: ModelFiles, recipe: &Recipe) -> Self {
+        let supervise = match recipe.get("supervise").filter(|_| recipe.is("supervise", "all")) {
+            None => Supervise::Completion,
+            Some(setting) if setting.source == Source::Framework => Supervise::AllButPrompts,
+            Some(_) => Supervise::All,
+        };
+        Self { model, tokenizer: OnceLock::new(), supervise }
+    }
+
+    /// Empty when the row has images, whose tokens only the model's processor knows, or fits no layout.
+    pub fn sequences(&self, record: &mut Record) -> Result<Vec<Tokens>, String> {
+        if has_media(record) {
+            return Ok(Vec::new());
+        }
+        let sequences = tokenized::sequences(record)?;
+        match sequences.is_empty().then(|| RawRow::recognise(record)).flatten() {
+            Some(row) => row.tokenize(record, self.tokenizer()?, self.supervise),
+            None => Ok(sequences),
+        }
+    }
+
+    pub fn tokenizer_if_any(&self, data: &Path) -> Result<Option<&Tokenizer>, Error> {
+        let tokenizer = self.model.find("tokenizer.json").map(|_| self.tokenizer());
+        tokenizer.transpose().map_err(|cause| Error::new(data, cause))
+    }
+
+    fn tokenizer(&self) -> Result<&Tokenizer, String> {
+        // Loading may run parallel work. On a pool thread, waiting for that would take up another row, which would
+        // then wait here for ever; a thread and pool of its own cannot.
+        let load = || {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().map_err(|cause| cause.to_string())?;
+            let loaded =
+                std::thread::scope(|scope| scope.spawn(|| pool.install(|| Tokenizer::load(&self.model))).join());
+            loaded.unwrap_or_else(|_| Err("the model's tokenizer.json could not be loaded; restore it".to_owned()))
+        };
+        self.tokenizer.get_or_init(load).as_ref().map_err(String::clone)
+    }
+}
+
+fn has_media(record: &Record) -> bool {
+    const KINDS: [&str; 3] = ["image", "video", "audio"];
+    let is_media_part =
+        |part: &Value| KINDS.iter().any(|kind| part.get("type").as_str().is_some_and(|t| t.contains(kind)));
+    record.fields.iter().any(|(name, value)| {
+        let is_media = name.starts_with("pixel_values") || KINDS.contains(&name.strip_suffix('s').unwrap_or(name));
+        let is_blank = value.is_null() || value.as_str() == Some("") || *value == Value::List(Vec::new());
+        is_media && !is_blank || value.items().iter().any(|turn| turn.get("content").items().iter().any(is_media_part))
+    })
+}

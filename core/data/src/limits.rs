@@ -1,0 +1,10 @@
+//! What keeps memory and time bounded, whatever the file holds.
+
+/// How much of a file is parsed at once.
+pub const CHUNK_BYTES: usize = 2 << 20;
+/// How many rows are parsed at once. A tiny row takes far more memory than its text.
+pub const CHUNK_ROWS: usize = 16_384;
+/// The size of one row.
+pub const ROW_BYTES: usize = 64 << 20;
+/// Instructions for one rendering of a chat template. Real ones take a few hundred a message.
+pub const TEMPLATE_FUEL: u64 = 5_000_000;

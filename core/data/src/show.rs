@@ -1,0 +1,58 @@
+//! One row token by token, so that people can see their mask.
+
+use ckpt_audit_sdk::{IGNORE_INDEX, Side};
+
+use crate::record::{OwnedRow, Tokens};
+use crate::text::Tokenizer;
+
+/// A row as the model reads it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ShownRow {
+    pub number: u64,
+    /// The names of its columns.
+    pub columns: Vec<String>,
+    /// Empty when the row has images, or its columns fit no known layout.
+    pub sequences: Vec<ShownSequence>,
+}
+
+/// A document, or one side of a preference pair.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ShownSequence {
+    pub side: Side,
+    pub tokens: Vec<ShownToken>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ShownToken {
+    pub id: i64,
+    /// `None` without a tokenizer, or for an id that it lacks.
+    pub text: Option<String>,
+    /// `None` where the loss ignores it. In a faulty row it differs from the id.
+    pub label: Option<i64>,
+    /// Whether it has a label that the shift keeps, which the first token's is not. It may still be `cut`.
+    pub supervised: bool,
+    pub attended: bool,
+    /// Whether it lies past `max_length`.
+    pub cut: bool,
+}
+
+impl ShownRow {
+    pub(crate) fn new(row: OwnedRow, tokenizer: Option<&Tokenizer>, max_length: Option<u64>) -> Self {
+        let show = |tokens: &Tokens| {
+            let shown = tokens.ids.iter().enumerate().map(|(at, &id)| {
+                let label = tokens.labels.get(at).copied().filter(|&label| label != IGNORE_INDEX);
+                ShownToken {
+                    id,
+                    text: tokenizer.and_then(|tokenizer| tokenizer.text_of(id)),
+                    label,
+                    supervised: at > 0 && label.is_some(),
+                    attended: tokens.attention.as_ref().is_none_or(|mask| mask.get(at).is_some_and(|&bit| bit != 0)),
+                    cut: max_length.is_some_and(|most| at as u64 >= most),
+                }
+            });
+            ShownSequence { side: tokens.side, tokens: shown.collect() }
+        };
+        let columns = row.fields.entries().iter().map(|(name, _)| name.clone()).collect();
+        Self { number: row.number, columns, sequences: row.sequences.iter().map(show).collect() }
+    }
+}

@@ -1,0 +1,9 @@
+//! Text and conversations as the ids that transformers gives them.
+
+mod chat;
+mod template;
+mod tojson;
+mod tokenizer;
+
+pub use chat::Chat;
+pub use tokenizer::Tokenizer;

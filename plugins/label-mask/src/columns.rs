@@ -1,0 +1,34 @@
+//! What a row's columns say beside its tokens.
+
+use ckpt_audit_sdk::{Row, Side, Value};
+
+pub fn is_pair(row: &Row) -> bool {
+    row.sequences.iter().any(|sequence| sequence.side != Side::Single)
+}
+
+/// Whether a KTO row is desirable. A string is no class: Python takes `"false"` for true.
+pub fn class(row: &Row) -> Option<bool> {
+    let label = row.fields.get("label");
+    label.as_bool().or_else(|| label.as_f64().filter(|&number| number == 0.0 || number == 1.0).map(|n| n == 1.0))
+}
+
+/// Whether the row brings labels for its tokens, rather than leaving them to the collator.
+pub fn has_labels(row: &Row) -> bool {
+    row.fields.entries().iter().any(|(name, value)| name.ends_with("labels") && value.is_null())
+}
+
+/// Whether the row has one label for its whole text.
+pub fn has_class_label(row: &Row) -> bool {
+    !row.fields.get("labels").is_null()
+}
+
+pub fn has_media(row: &Row) -> bool {
+    const KINDS: [&str; 3] = ["image", "video", "audio"];
+    let is_media = |name: &str| name.starts_with("pixel_values") || KINDS.iter().any(|kind| name.starts_with(kind));
+    let is_media_part =
+        |part: &Value| KINDS.iter().any(|kind| part.get("type").as_str().is_some_and(|t| t.contains(kind)));
+    row.fields.entries().iter().any(|(name, value)| {
+        is_media(name) && !value.is_null()
+            || value.items().iter().any(|turn| turn.get("content").items().iter().any(is_media_part))
+    })
+}

@@ -1,0 +1,54 @@
+//! The `label-mask` plugin: does the training data teach what it is meant to?
+
+#![forbid(unsafe_code)]
+
+mod batches;
+mod columns;
+mod embedding;
+mod rules;
+mod setup;
+mod tally;
+
+use ckpt_audit_sdk::{Plugin, Report, Result, Rule, Run};
+
+use setup::{Setup, Task};
+use tally::Tally;
+
+/// Checks labels, masks and token ids, in one pass over the data.
+pub struct LabelMask;
+
+impl Plugin for LabelMask {
+    const NAME: &str = "label-mask";
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+    const SUMMARY: &str = "Checks the training data's labels, masks and token ids";
+    const RULES: &[Rule] = rules::ALL;
+
+    fn check(run: &Run, report: &mut Report) -> Result<()> {
+        let Some(data) = run.data() else {
+            report.skip_all("no --data");
+            return Ok(());
+        };
+        let setup = Setup::new(run, data);
+        let mut checks = rules::checks();
+        let (mut rows, mut with_media) = (0, Tally::default());
+        run.rows(|row| {
+            rows += 1;
+            if row.sequences.is_empty() && columns::has_media(row) {
+                with_media.add(row);
+            } else {
+                checks.iter_mut().for_each(|check| check.visit(&setup, row));
+            }
+        })?;
+        if with_media.any() {
+            let rows = with_media.of(rows, &setup);
+            report.skip_all(format!("{rows}: only the model's processor can tokenize images, video or audio"));
+        }
+        if with_media.count < rows {
+            checks.iter().try_for_each(|check| check.conclude(&setup, rows, report))?;
+        }
+        if setup.task == Task::Other {
+            report.skip(&rules::misaligned::RULE, "the model is not trained to predict the next token");
+        }
+        Ok(())
+    }
+}

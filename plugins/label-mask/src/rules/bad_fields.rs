@@ -1,0 +1,142 @@
+use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Severity, Value, text};
+
+use super::Check;
+use crate::columns::{class, is_pair};
+use crate::setup::{Setup, Task};
+use crate::tally::Tally;
+
+pub const RULE: Rule = Rule::new(
+    "bad-fields",
+    "The columns or the label values do not fit the loss",
+    "Checks that each row has the columns that its loss reads, and that a KTO label is true, false, 1 or 0.
+
+A loader that finds no known column fails, or trains on nothing. KTO code picks each class by comparing the label \
+with 1 and 0, so a row labelled -1 or \"false\" is lost or joins the wrong class.
+
+It is an error when the loss was given, or when other rows of the file do fit. Otherwise it is a warning, since your \
+own code may rename the columns. Frameworks that map columns in their own configs are not checked.
+
+Rename the columns, or map the labels to true and false.",
+);
+
+/// Frameworks whose configs map any columns to a prompt and an answer.
+const MAPS_COLUMNS: &[&str] = &["llama-factory", "axolotl", "paddlenlp", "videochat2"];
+const MOST_VALUES: usize = 5;
+
+#[derive(Default)]
+pub struct BadFields {
+    unknown: Misfits,
+    wrong_layout: Misfits,
+    bad_labels: Tally,
+    label_values: Vec<String>,
+    any_fits: bool,
+}
+
+/// Rows whose columns do not fit, and the columns of the first.
+#[derive(Default)]
+struct Misfits {
+    rows: Tally,
+    columns: Vec<String>,
+}
+
+impl Check for BadFields {
+    fn visit(&mut self, setup: &Setup, row: &Row) {
+        let loss = setup.loss();
+        let reads_label = match loss {
+            Some(loss) => loss.starts_with("kto") && !is_pair(row),
+            None => row.fields.has("completion") && row.fields.has("label"),
+        };
+        if row.sequences.is_empty() {
+            return self.unknown.add(row);
+        } else if setup.task == Task::Other {
+            return;
+        }
+        self.any_fits = true;
+        if loss == Some("causal-lm") && is_pair(row)
+            || loss == Some("dpo") && !is_pair(row)
+            || reads_label && !row.fields.has("label")
+        {
+            self.wrong_layout.add(row);
+        } else if reads_label && class(row).is_none() {
+            self.bad_labels.add(row);
+            let value = match row.fields.get("label") {
+                Value::Text(text) => format!("the string \"{text:.20}\""),
+                Value::Null => "null".to_owned(),
+                other => format!("{:.20}", other.to_string()),
+            };
+            if self.label_values.len() < MOST_VALUES && !self.label_values.contains(&value) {
+                self.label_values.push(value);
+            }
+        }
+    }
+
+    fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
+        let severity = |is_sure| if is_sure { Severity::Error } else { Severity::Warning };
+        let is_given = setup.loss().is_some();
+        let is_mapped = !self.any_fits && MAPS_COLUMNS.iter().any(|name| setup.recipe.is("framework", name));
+        if self.unknown.rows.any() && (is_mapped || setup.task == Task::Other) {
+            let (rows, columns) = (self.unknown.rows.of(rows, setup), text::list(&self.unknown.columns, 8));
+            report.skip_all(format!("{rows}: only the trainer knows how to read {columns}; give its tokenized rows"));
+        } else if self.unknown.rows.any() {
+            report.add(self.unknown.finding(severity(is_given || self.any_fits), setup, rows));
+        }
+        if self.wrong_layout.rows.any() {
+            report.add(self.wrong_layout.finding(Severity::Error, setup, rows));
+        }
+        if self.bad_labels.any() {
+            let message = format!(
+                "in {}, `label` is {}. KTO knows only 1 (desirable) and 0, so these rows are lost or join the wrong class.",
+                self.bad_labels.of(rows, setup),
+                self.label_values.join(" or "),
+            );
+            let finding = Finding::new(&RULE, severity(is_given), message)
+                .fix("write `label` as true or false, without quotes")
+                .evidence("values", self.label_values.clone());
+            report.add(self.bad_labels.attach(rows, finding));
+        }
+        Ok(())
+    }
+}
+
+impl Misfits {
+    fn add(&mut self, row: &Row) {
+        if !self.rows.any() {
+            self.columns = row.fields.entries().iter().map(|(name, value)| describe(row, name, value)).collect();
+        }
+        self.rows.add(row);
+    }
+
+    fn finding(&self, severity: Severity, setup: &Setup, rows: u64) -> Finding {
+        let wanted = match setup.loss() {
+            Some("dpo") => "`prompt`, `chosen` and `rejected`, or `chosen_input_ids` and `rejected_input_ids`",
+            Some("kto" | "kto-pair") => {
+                "`prompt`, `completion` and `label`; `prompt`, `chosen` and `rejected`; or `input_ids` and `label`"
+            }
+            _ => "`text`; `prompt` and `completion`; `messages` with a `role` and `content` each; or `input_ids`",
+        };
+        let (loss, or_else) = match setup.loss() {
+            Some(_) => (setup.cite("loss"), "or change the loss"),
+            None => ("any known loss".to_owned(), "or give --data the rows as your code tokenizes them"),
+        };
+        let columns = if self.columns.is_empty() { "no column".to_owned() } else { text::list(&self.columns, 12) };
+        let (affected, first) = (self.rows.of(rows, setup), self.rows.first());
+        let message = format!("in {affected}, the columns do not fit {loss}. Row {first} has {columns}.");
+        let finding = Finding::new(&RULE, severity, message).fix(format!("give each row {wanted}; {or_else}"));
+        self.rows.attach(rows, finding.evidence("columns", self.columns.clone()))
+    }
+}
+
+/// A column's name and, where the name is right but the value is not text, what it holds.
+fn describe(row: &Row, name: &str, value: &Value) -> String {
+    let wants_text = ["text", "prompt", "completion", "chosen", "rejected", "messages"].contains(&name);
+    let kind = match value {
+        _ if !wants_text || !row.sequences.is_empty() => "",
+        Value::Null => " (null)",
+        Value::Int(_) | Value::Float(_) | Value::Bool(_) => " (not text)",
+        Value::List(_) => " (a list)",
+        Value::Map(_) => " (an object)",
+        _ if name == "messages" => " (a string)",
+        _ => "",
+    };
+    format!("`{name}`{kind}")
+}

@@ -1,0 +1,80 @@
+use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Severity, text};
+
+use super::Check;
+use crate::columns::has_class_label;
+use crate::setup::{Setup, Task};
+
+pub const RULE: Rule = Rule::new(
+    "eos-never-supervised",
+    "No row teaches the model to stop",
+    "Checks that an end token is a label somewhere in the data, after truncation. The end tokens are the tokenizer's \
+and those in config.json and generation_config.json.
+
+A model that is never trained to write one goes on until it reaches the length limit. The usual cause is a pad token \
+that is the end token too, with a collator that masks labels by the pad id.
+
+Rows of one length with every token supervised are chunks of running text, and get only a note.
+
+End each answer with the end token and keep its label: mask padding by position, not by id.",
+);
+
+#[derive(Default)]
+pub struct EosNeverSupervised {
+    is_supervised: bool,
+    any_label: bool,
+    is_present: bool,
+    /// The least length that keeps every supervised end token.
+    length_needed: Option<usize>,
+    first_length: Option<usize>,
+    /// Whether the rows differ in length or have masks, as chunks of running text do not.
+    is_varied: bool,
+}
+
+impl Check for EosNeverSupervised {
+    fn visit(&mut self, setup: &Setup, row: &Row) {
+        if self.is_supervised || setup.task != Task::NextToken || has_class_label(row) {
+            return;
+        }
+        let is_end = |id: &i64| setup.data.eos.contains(id);
+        for sequence in row.sequences {
+            let kept = setup.kept(sequence).labels.get(1..).unwrap_or_default();
+            self.is_supervised |= kept.iter().any(is_end);
+            self.any_label |= kept.iter().any(|&label| label >= 0);
+            self.is_present |= sequence.input_ids.iter().skip(1).any(is_end);
+            let last_end = sequence.labels.iter().rposition(is_end).filter(|&at| at > 0);
+            self.length_needed = self.length_needed.max(last_end.map(|at| at + 1));
+            self.is_varied |= *self.first_length.get_or_insert(kept.len()) != kept.len() || kept.iter().any(|&l| l < 0);
+        }
+    }
+
+    fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
+        if self.is_supervised || !self.any_label {
+            return Ok(());
+        } else if setup.data.eos.is_empty() {
+            report.skip(&RULE, "the model's files name no end token");
+            return Ok(());
+        }
+        let (path, ids) = (&setup.data.path, text::list(&setup.data.eos, 4));
+        let found = |severity, cause: &str| {
+            let effect = "The model does not learn to stop.";
+            let message = format!("the end token (id {ids}) is never a label in {path}: {cause}. {effect}");
+            Finding::new(&RULE, severity, message).evidence("eos", setup.data.eos.clone()).evidence("total_rows", rows)
+        };
+        let is_pad = setup.data.pad.is_some_and(|pad| setup.data.eos.contains(&pad));
+        report.add(match self.length_needed {
+            Some(length) => found(Severity::Warning, &format!("{} cuts it off", setup.cite("max_length")))
+                .fix(format!("raise max_length ({}) to {length}", setup.recipe.cite("max_length")))
+                .change("max_length", length),
+            None if self.is_present && is_pad => found(Severity::Warning, "it is the pad token too, and is masked")
+                .fix("mask padding by `attention_mask`, not by id, or give the tokenizer a pad token of its own"),
+            None if self.is_present => {
+                found(Severity::Warning, "it is always masked").fix("keep the label of the end token after each answer")
+            }
+            None => {
+                found(if self.is_varied || rows == 1 { Severity::Warning } else { Severity::Note }, "no row has it")
+                    .fix("end each answer or document with `tokenizer.eos_token`, or make the template's the end token")
+            }
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,129 @@
+use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Sequence, Severity, text};
+
+use super::Check;
+use crate::batches::{Batches, Filled};
+use crate::columns::{class, has_class_label, has_labels, is_pair};
+use crate::setup::{Setup, Task};
+use crate::tally::Tally;
+
+pub const RULE: Rule = Rule::new(
+    "no-supervised-tokens",
+    "Rows have no label left after truncation and the shift",
+    "Checks that each row keeps a label once it is cut to max_length and its first label is dropped by the shift. A \
+preference pair needs one on each side, and a packed row in any of its documents.
+
+Such a row teaches nothing, which is a warning. It is an error when no row is left, or when such rows fill a \
+micro-batch whose loss is a mean over its labels: 0/0 is NaN. With shuffled rows that is an error when it is at least \
+50% likely in an epoch.
+
+There is no 0/0 when the trainer drops these rows (drop_empty), divides by the whole step's labels \
+(loss_reduction=step, as Trainer does), or sums over tokens (DPO and KTO).
+
+If truncation is the cause, raise max_length or shorten the prompts. Otherwise correct the mask, often a response \
+marker that is never found, or remove the rows. `audit inspect --data FILE --row N` shows a row's mask.",
+);
+
+#[derive(Default)]
+pub struct NoSupervisedTokens {
+    empty: Tally,
+    batches: Batches,
+    /// How many of the empty rows have labels past `max_length`, and the length that keeps all those rows whole.
+    truncated: u64,
+    length_needed: usize,
+    only_first: u64,
+    /// Whether the loss sums over tokens, as preference losses do.
+    is_summed: bool,
+}
+
+impl Check for NoSupervisedTokens {
+    fn visit(&mut self, setup: &Setup, row: &Row) {
+        if row.sequences.is_empty() || has_class_label(row) || setup.task == Task::Other && !has_labels(row) {
+            return;
+        }
+        let shift = usize::from(setup.task == Task::NextToken);
+        let has_label = |labels: &[i64]| labels.iter().skip(shift).any(|&label| setup.counts(label));
+        let is_empty = |sequence: &&Sequence| !has_label(setup.kept(sequence).labels);
+        let empty = || row.sequences.iter().filter(is_empty);
+        let is_lost = if is_pair(row) { empty().next().is_some() } else { empty().count() == row.sequences.len() };
+        self.is_summed |= setup.loss().map_or(is_pair(row) || class(row).is_some(), |loss| loss != "causal-lm");
+        self.batches.add(setup, row.number, is_lost);
+        if !is_lost {
+            return;
+        }
+        self.empty.add(row);
+        if let Some(length) = empty().map(|s| s.labels).filter(|labels| has_label(labels)).map(<[i64]>::len).max() {
+            self.truncated += 1;
+            self.length_needed = self.length_needed.max(length);
+        } else if empty().any(|sequence| sequence.labels.first().is_some_and(|&label| setup.counts(label))) {
+            self.only_first += 1;
+        }
+    }
+
+    fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
+        if !self.empty.any() {
+            return Ok(());
+        }
+        let (severity, effect) = self.effect(setup);
+        let affected = self.empty.of(rows, setup);
+        let message = format!("in {affected}, no token is supervised: {}. {effect}", self.causes(setup));
+        let mut finding = Finding::new(&RULE, severity, message).evidence("truncated_rows", self.truncated);
+        let mut fixes = Vec::new();
+        if self.truncated > 0 {
+            let (place, length) = (setup.recipe.cite("max_length"), self.length_needed);
+            fixes.push(format!("raise max_length ({place}) to {length}, or shorten the prompts"));
+            finding = finding.change("max_length", length);
+        }
+        if self.truncated < self.empty.count {
+            let (path, first) = (&setup.data.path, self.empty.first());
+            fixes
+                .push(format!("correct the mask or remove the rows (see `audit inspect --data {path} --row {first}`)"));
+            if !self.batches.is_all() && !setup.recipe.flag("drop_empty") {
+                finding = finding.change("drop_empty", true);
+            }
+        }
+        report.add(self.empty.attach(rows, finding.fix(fixes.join("; "))));
+        Ok(())
+    }
+}
+
+impl NoSupervisedTokens {
+    fn causes(&self, setup: &Setup) -> String {
+        let causes = [
+            (self.truncated, format!("{} cuts off every label", setup.cite("max_length"))),
+            (self.only_first, "the only label is on the first token, which the shift drops".to_owned()),
+            (self.empty.count - self.truncated - self.only_first, "every label is masked".to_owned()),
+        ];
+        let present = causes.into_iter().filter(|(count, _)| *count > 0).map(|(count, cause)| {
+            if count == self.empty.count { cause } else { format!("in {}, {cause}", text::count(count, "row")) }
+        });
+        present.collect::<Vec<_>>().join("; ")
+    }
+
+    fn effect(&self, setup: &Setup) -> (Severity, String) {
+        let (is_dropped, is_per_step) = (setup.recipe.flag("drop_empty"), setup.recipe.is("loss_reduction", "step"));
+        let is_mean = !(is_dropped || is_per_step || self.is_summed);
+        if self.batches.is_all() {
+            let loss = if is_mean { ", and the loss is 0/0, which is NaN" } else { "" };
+            return (Severity::Error, format!("No row is left to learn from{loss}."));
+        }
+        let effect = match setup.batch_size().map(|size| self.batches.filled(setup, size)) {
+            _ if is_dropped => format!("With {}, they are left out of training.", setup.cite("drop_empty")),
+            _ if self.is_summed => "An answer with no tokens has a log-probability of 0 and no gradient.".to_owned(),
+            _ if is_per_step => {
+                format!("They teach nothing, but with {} there is no NaN.", setup.cite("loss_reduction"))
+            }
+            None => {
+                "A micro-batch of only such rows has a NaN loss; --set batch_size=N tells if one occurs.".to_owned()
+            }
+            Some(Filled::Never) => format!("They teach nothing, but fill no batch with {}.", setup.cite("batch_size")),
+            Some(filled) => {
+                let (size, batch) = (setup.cite("batch_size"), filled.describe());
+                return (
+                    filled.severity(),
+                    format!("With {size}, {batch} has no label: its loss is 0/0, which is NaN."),
+                );
+            }
+        };
+        (Severity::Warning, effect)
+    }
+}

@@ -1,0 +1,119 @@
+use std::collections::BTreeSet;
+
+use ckpt_audit_sdk::{Finding, IGNORE_INDEX, Report, Result, Row, Rule, text};
+
+use super::Check;
+use crate::setup::Setup;
+use crate::tally::Tally;
+
+pub const RULE: Rule = Rule::new(
+    "out-of-range",
+    "An id or a label lies outside the embedding",
+    "Checks every id and label that truncation keeps against the rows of the token embedding or, without one, the \
+config's vocab_size.
+
+On a CPU such a value raises an IndexError. On a GPU it is a device-side assert at some later call, and other devices \
+may read stray memory. The usual causes are tokens added to the tokenizer but not to the model, and data made with \
+another model's tokenizer.
+
+A negative label other than -100 is an error under transformers, which ignores only -100. It is a note when the \
+trainer is unknown, since some ignore -1.
+
+Call model.resize_token_embeddings(len(tokenizer)), or tokenize the data again with this model's tokenizer.",
+);
+
+const MOST_VALUES: usize = 8;
+
+#[derive(Default)]
+pub struct OutOfRange {
+    too_large: Strays,
+    negative_ids: Strays,
+    negative_labels: Strays,
+}
+
+/// Rows with values that do not fit, and the largest few of those.
+#[derive(Default)]
+struct Strays {
+    rows: Tally,
+    values: BTreeSet<i64>,
+}
+
+impl Check for OutOfRange {
+    fn visit(&mut self, setup: &Setup, row: &Row) {
+        let limit = setup.vocabulary.map_or(i64::MAX, |size| size as i64);
+        for sequence in row.sequences.iter().map(|sequence| setup.kept(sequence)) {
+            for &id in sequence.input_ids.iter().filter(|&&id| id as u64 >= limit as u64) {
+                if id < 0 { &mut self.negative_ids } else { &mut self.too_large }.add(row, id);
+            }
+            for &label in sequence.labels.iter().filter(|&&label| label as u64 >= limit as u64 && label != IGNORE_INDEX)
+            {
+                if label >= 0 {
+                    self.too_large.add(row, label);
+                } else if !self.negative_ids.values.contains(&label) {
+                    self.negative_labels.add(row, label);
+                }
+            }
+        }
+    }
+
+    fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
+        match (setup.vocabulary, self.too_large.values.last()) {
+            (None, _) => report.skip(&RULE, "no token embedding or vocab_size was found; name the model with --base"),
+            (Some(size), Some(largest)) => {
+                let bound = setup.embedding.map_or("config.json's vocab_size", |tensor| &tensor.name);
+                let message = format!(
+                    "{} but {bound} covers only ids 0 to {}. The lookup fails, on a GPU with a device-side assert.",
+                    self.too_large.describe("ids or labels", setup, rows),
+                    size.saturating_sub(1),
+                );
+                let fix = format!(
+                    "tokenize with this model's tokenizer; for added tokens, call `model.resize_token_embeddings({})` \
+                     or more, and train the new rows",
+                    largest.saturating_add(1),
+                );
+                let finding = Finding::error(&RULE, message).fix(fix).tensors(setup.embedding);
+                report.add(self.too_large.attach(rows, finding.evidence("vocabulary", size)));
+            }
+            _ => {}
+        }
+        if self.negative_ids.rows.any() {
+            let message = format!("{} and no token has a negative id.", self.negative_ids.describe("ids", setup, rows));
+            let fix =
+                "pad `input_ids` with the pad token, and mask a copy of them for `labels`, not the ids themselves";
+            report.add(self.negative_ids.attach(rows, Finding::error(&RULE, message).fix(fix)));
+        }
+        if self.negative_labels.rows.any() {
+            let found = self.negative_labels.describe("labels", setup, rows);
+            let finding = if setup.is_transformers {
+                Finding::error(&RULE, format!("{found} but the loss ignores only -100, and fails on these."))
+                    .fix("mask with -100, unless your own loss sets `ignore_index` to this value")
+            } else {
+                Finding::note(
+                    &RULE,
+                    format!("{found} which were taken as masked. PyTorch ignores only -100 by default."),
+                )
+                .fix("make sure that the loss sets `ignore_index` to this value")
+            };
+            report.add(self.negative_labels.attach(rows, finding));
+        }
+        Ok(())
+    }
+}
+
+impl Strays {
+    fn add(&mut self, row: &Row, value: i64) {
+        self.rows.add(row);
+        self.values.insert(value);
+        if self.values.len() > MOST_VALUES {
+            self.values.pop_first();
+        }
+    }
+
+    fn describe(&self, what: &str, setup: &Setup, rows: u64) -> String {
+        format!("in {}, the {what} include {},", self.rows.of(rows, setup), text::list(&self.values, MOST_VALUES))
+    }
+
+    fn attach(&self, rows: u64, finding: Finding) -> Finding {
+        self.rows.attach(rows, finding.evidence("values", self.values.iter().copied().collect::<Vec<_>>()))
+    }
+}

@@ -1,0 +1,111 @@
+//! What the model and the recipe say about how rows will be used.
+
+use ckpt_audit_sdk::{Data, IGNORE_INDEX, Recipe, Run, Sequence, Tensor, Value, text};
+
+use crate::embedding;
+
+/// The endings of class names whose labels are not next tokens.
+const OTHER_HEADS: &[&str] =
+    &["Classification", "MaskedLM", "QuestionAnswering", "MultipleChoice", "PreTraining", "RewardModel", "UIE"];
+const ENCODERS: &[&str] = &["bert", "electra", "ernie", "mpnet", "longformer"];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Task {
+    /// Each position is trained on the label of the next.
+    NextToken,
+    /// Classification, masked words, spans, or a decoder with labels of its own.
+    Other,
+}
+
+pub struct Setup<'a> {
+    pub run: &'a Run<'a>,
+    pub data: &'a Data,
+    pub recipe: &'a Recipe,
+    pub task: Task,
+    /// Whether the loss is known to be transformers', which shifts the labels and ignores only -100.
+    pub is_transformers: bool,
+    pub max_length: usize,
+    pub embedding: Option<&'a Tensor>,
+    /// How many ids the model has.
+    pub vocabulary: Option<u64>,
+}
+
+impl<'a> Setup<'a> {
+    pub fn new(run: &'a Run<'a>, data: &'a Data) -> Self {
+        let recipe = run.recipe();
+        let (config, adapter) = (document(run, "config.json"), document(run, "adapter_config.json"));
+        let configured = [config, config.get("text_config")]
+            .into_iter()
+            .flat_map(|config| [config.get("padded_vocab_size"), config.get("vocab_size")])
+            .find_map(Value::as_u64);
+        let embedding = embedding::find(run, configured);
+        let is_transformers = config.has("model_type") && !recipe.is("framework", "paddlenlp")
+            || adapter.has("peft_type")
+            || ["transformers", "trl", "openrlhf", "llama-factory", "axolotl"]
+                .iter()
+                .any(|f| recipe.is("framework", f));
+        Self {
+            run,
+            data,
+            recipe,
+            task: task(recipe, config, adapter),
+            is_transformers,
+            max_length: recipe.value("max_length").as_u64().filter(|&most| most > 0).map_or(usize::MAX, |n| n as usize),
+            embedding,
+            vocabulary: embedding.map(|tensor| tensor.shape[0]).or(configured),
+        }
+    }
+
+    /// The loss, if someone gave it.
+    pub fn loss(&self) -> Option<&str> {
+        self.recipe.known("loss")?.value.as_str()
+    }
+
+    pub fn batch_size(&self) -> Option<u64> {
+        self.recipe.value("batch_size").as_u64().filter(|&size| size > 0)
+    }
+
+    /// What truncation leaves of a sequence.
+    pub fn kept<'s>(&self, sequence: &Sequence<'s>) -> Sequence<'s> {
+        let cut = |tokens: &'s [i64]| &tokens[..tokens.len().min(self.max_length)];
+        let mut kept = *sequence;
+        (kept.input_ids, kept.labels) = (cut(sequence.input_ids), cut(sequence.labels));
+        kept.attention_mask = sequence.attention_mask.map(cut);
+        kept
+    }
+
+    /// Whether the loss counts this label. Trainers other than transformers may ignore any negative one.
+    pub fn counts(&self, label: i64) -> bool {
+        label >= 0 || self.is_transformers && label != IGNORE_INDEX
+    }
+
+    /// A setting and its source, for a message: `max_length = 512 (train.sh:4, --max_len)`.
+    pub fn cite(&self, key: &str) -> String {
+        let value = self.recipe.value(key);
+        let value = value.as_u64().map_or_else(|| value.to_string(), text::grouped);
+        format!("{key} = {value} ({})", self.recipe.cite(key))
+    }
+}
+
+/// A JSON file of the model, or `Null`.
+pub fn document<'a>(run: &'a Run, name: &str) -> &'a Value {
+    run.file_named(name).map_or(&Value::Null, |file| &file.metadata)
+}
+
+pub fn is_attended(sequence: &Sequence, at: usize) -> bool {
+    sequence.attention_mask.is_none_or(|mask| mask.get(at) != Some(&0))
+}
+
+fn task(recipe: &Recipe, config: &Value, adapter: &Value) -> Task {
+    let class = config.get("architectures").items().first().and_then(Value::as_str).unwrap_or_default();
+    let family = config.get("model_type").as_str().unwrap_or_default();
+    let predicts_next = match (recipe.known("loss").and_then(|loss| loss.value.as_str()), adapter.get("task_type")) {
+        (Some("span"), _) => false,
+        _ if config.get("is_encoder_decoder").as_bool() == Some(true) => false,
+        (Some(_), _) => true,
+        (_, Value::Text(task)) if task != "FEATURE_EXTRACTION" => task == "CAUSAL_LM",
+        _ if class.ends_with("CausalLM") || class.ends_with("LMHeadModel") => true,
+        _ => !OTHER_HEADS.iter().any(|head| class.ends_with(head)) && !ENCODERS.iter().any(|e| family.contains(e)),
+    };
+    if predicts_next { Task::NextToken } else { Task::Other }
+}
