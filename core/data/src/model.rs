@@ -10,7 +10,7 @@ use crate::Error;
 
 pub struct ModelFiles {
     folders: Vec<PathBuf>,
-    tokenizer_config: Value,
+    pub tokenizer_config: Value,
     special_tokens_map: Value,
     /// `generation_config.json` and `config.json`, with the text model's part of a multimodal one.
     configs: Vec<Value>,
@@ -32,6 +32,11 @@ impl ModelFiles {
 
     pub fn find(&self, name: &str) -> Option<PathBuf> {
         find(&self.folders, name)
+    }
+
+    /// The `model_type` of `config.json`.
+    pub fn family(&self) -> Option<&str> {
+        self.configs.last()?.get("model_type").as_str()
     }
 
     pub fn check_tokenizer_settings(&self) -> Result<(), Error> {

@@ -1,6 +1,7 @@
 //! JSON Lines and JSON arrays.
 
 mod encoding;
+mod integers;
 mod parse;
 mod split;
 

@@ -1,8 +1,9 @@
 //! One JSON object as a record. Token columns skip the value tree, which is most of the reader's speed.
 
 use ckpt_audit_formats::json::convert;
-use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, NumberAny, NumberInt, Peek};
+use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType};
 
+use super::integers::leading_list;
 use crate::record::{Record, holds_tokens};
 
 /// Why a row could not be parsed, and at which of its bytes.
@@ -31,44 +32,34 @@ impl From<JiterError> for Invalid {
 }
 
 pub fn parse(text: &[u8]) -> Result<Record, Invalid> {
-    // `Jiter` keeps no state between values, so a new one can go on wherever another stopped.
-    let from = |offset: usize| Jiter::new(&text[offset..]).with_allow_inf_nan();
+    let mut cursor = Cursor { text, at: 0 };
     let mut record = Record::default();
-    let mut key = from(0);
-    let mut column = key.next_object()?.map(str::to_owned);
-    let mut at = key.current_index();
-    let mut longest = 0;
+    let mut column = cursor.step(|json| Ok(json.next_object()?.map(str::to_owned)))?;
     while let Some(name) = column {
-        let start = at;
-        let within = |error: JiterError| Invalid::from(JiterError { index: start + error.index, ..error });
-        let mut json = from(start);
-        if let Some(tokens) = holds_tokens(&name).then(|| plain_integers(&mut json, longest)).flatten() {
-            longest = longest.max(tokens.len());
+        let offset = cursor.at;
+        if let Some((tokens, length)) = holds_tokens(&name).then(|| leading_list(&text[offset..])).flatten() {
+            cursor.at += length;
             record.push_tokens(name, tokens);
         } else {
-            json = from(start);
-            let value = convert(&json.next_value().map_err(within)?);
-            record.push(name, value).map_err(|cause| Invalid { offset: start, cause })?;
+            let value = cursor.step(|json| Ok(convert(&json.next_value()?)))?;
+            record.push(name, value).map_err(|cause| Invalid { offset, cause })?;
         }
-        column = json.next_key().map_err(within)?.map(str::to_owned);
-        if column.is_none() {
-            json.finish().map_err(within)?;
-            return Ok(record);
-        }
-        at += json.current_index();
+        column = cursor.step(|json| Ok(json.next_key()?.map(str::to_owned)))?;
     }
-    key.finish()?;
-    Ok(record)
+    cursor.step(|json| json.finish()).map(|()| record)
 }
 
-/// The next value, if it is a list of integers and nothing else.
-fn plain_integers(json: &mut Jiter, capacity: usize) -> Option<Vec<i64>> {
-    let mut integers = Vec::with_capacity(capacity.max(64));
-    let mut next: Option<Peek> = json.next_array().ok()?;
-    while let Some(peek) = next {
-        let NumberAny::Int(NumberInt::Int(integer)) = json.known_number(peek).ok()? else { return None };
-        integers.push(integer);
-        next = json.array_step().ok()?;
+/// A place in a row. `Jiter` keeps no state between values, so a new one can go on from any.
+struct Cursor<'a> {
+    text: &'a [u8],
+    at: usize,
+}
+
+impl Cursor<'_> {
+    fn step<T>(&mut self, read: impl FnOnce(&mut Jiter) -> Result<T, JiterError>) -> Result<T, Invalid> {
+        let mut json = Jiter::new(&self.text[self.at..]).with_allow_inf_nan();
+        let value = read(&mut json).map_err(|error| JiterError { index: self.at + error.index, ..error })?;
+        self.at += json.current_index();
+        Ok(value)
     }
-    Some(integers)
 }

@@ -1,6 +1,7 @@
 //! Text and conversations as the ids that transformers gives them.
 
 mod chat;
+mod classes;
 mod template;
 mod tojson;
 mod tokenizer;

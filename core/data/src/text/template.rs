@@ -4,8 +4,10 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use minijinja::syntax::SyntaxConfig;
+use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
+use super::tojson::{python_float, tojson};
 use crate::limits::TEMPLATE_FUEL;
 
 const NAME: &str = "chat template";
@@ -33,7 +35,8 @@ impl Template {
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_fuel(Some(TEMPLATE_FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", super::tojson::tojson);
+        environment.add_filter("tojson", tojson);
+        match_python(&mut environment);
         environment.add_filter("mark_generation", |text: String| format!("{MARK}{text}{MARK}"));
         environment.add_function("raise_exception", |message: String| Err::<Value, _>(failure(message)));
         let now = jiff::Zoned::now();
@@ -72,6 +75,20 @@ impl Template {
         }
         Ok(rendered)
     }
+}
+
+/// Where MiniJinja differs from Jinja in ways that real templates meet.
+fn match_python(environment: &mut Environment) {
+    let spell = |value: &Value| match f64::try_from(value.clone()) {
+        Ok(number) if value.kind() == ValueKind::Number && !value.is_integer() => python_float(number),
+        _ => value.to_string(),
+    };
+    environment.add_filter("string", move |value: Value| spell(&value));
+    environment.set_formatter(move |out, _, value| Ok(out.write_str(&spell(value))?));
+    environment.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_test("sequence", |value: Value| {
+        matches!(value.kind(), ValueKind::Seq | ValueKind::Map | ValueKind::String | ValueKind::Undefined)
+    });
 }
 
 pub fn failure(message: String) -> Error {

@@ -98,7 +98,7 @@ impl Writer {
 }
 
 /// Rust and Python choose the same digits and notation, but Python's exponent has a sign and two digits.
-fn python_float(number: f64) -> String {
+pub fn python_float(number: f64) -> String {
     let text = format!("{number:?}").replace("inf", "Infinity");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),

@@ -30,6 +30,7 @@ impl Tokenizer {
         // The file remembers the last call's settings, which transformers resets too.
         inner.with_padding(None);
         inner.with_truncation(None).map_err(invalid)?;
+        super::classes::apply(&mut inner, &model.tokenizer_config, model.family());
 
         let special = |name: &str| {
             let by_id = || inner.id_to_token(model.configured_ids(name).next()?.try_into().ok()?);
