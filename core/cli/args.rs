@@ -42,11 +42,14 @@ impl Args {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// List tensors with their statistics
+    /// List tensors with their statistics, or show a data row's tokens
     Inspect {
         /// Checkpoint files, or folders of them
-        #[arg(value_name = "PATH", required = true)]
+        #[arg(value_name = "PATH", required_unless_present = "data")]
         paths: Vec<PathBuf>,
+        /// The row of --data to show, by line number; PATH then gives the tokenizer [default: 1]
+        #[arg(long, value_name = "N", requires = "data", value_parser = clap::value_parser!(u64).range(1..))]
+        row: Option<u64>,
     },
     /// Say what a rule checks, why it matters and what to do
     Explain {

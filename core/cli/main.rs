@@ -14,7 +14,7 @@ use clap::Parser;
 
 use args::{Args, Command, Device, Format};
 use progress::Bar;
-use render::{catalogue, findings, json, printable, tensors};
+use render::{catalogue, findings, json, printable, tensors, tokens};
 
 /// What a command has to say.
 struct Outcome {
@@ -61,7 +61,11 @@ fn run(args: Args) -> Result<Outcome, String> {
             let output = if as_json { json(&report) } else { findings::report(&report) };
             Ok(Outcome { output, errors: report.errors, has_findings })
         }
-        Some(Command::Inspect { paths }) => {
+        Some(Command::Inspect { paths, row }) if options.data.is_some() => {
+            let row = engine::show_row(&options.request(paths), row.unwrap_or(1))?;
+            Ok(Outcome::new(if as_json { json(&row) } else { tokens::table(&row) }, Vec::new()))
+        }
+        Some(Command::Inspect { paths, .. }) => {
             let inspection = engine::inspect(&paths, &Bar::new())?;
             let output = if as_json { json(&inspection) } else { tensors::table(&inspection) };
             Ok(Outcome::new(output, inspection.errors))

@@ -3,6 +3,7 @@
 pub mod catalogue;
 pub mod findings;
 pub mod tensors;
+pub mod tokens;
 
 use ckpt_audit_engine::SCHEMA;
 use comfy_table::{Cell, ColumnConstraint, ContentArrangement, Table, presets};

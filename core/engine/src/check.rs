@@ -2,18 +2,20 @@
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use ckpt_audit_data::Dataset;
 use ckpt_audit_recipe::{Given, advise};
 use ckpt_audit_scan::Kernel;
 use ckpt_audit_sdk::abi::Tables;
 use ckpt_audit_sdk::abi::host::{Handle, Session};
 use ckpt_audit_sdk::text::{count, fold_names};
-use ckpt_audit_sdk::{Origin, Role, Value};
+use ckpt_audit_sdk::{Origin, Role, Row, Value};
 
 use crate::discover::discover;
-use crate::load::{Opened, Scanned, open};
+use crate::load::{Opened, Scanned, model_folders, open};
 use crate::report::{Audited, Finding, Json, RecipeEntry, Report};
 use crate::supplier::FileSupplier;
 use crate::{Plugins, Progress, Request, base};
@@ -37,7 +39,17 @@ pub(crate) struct Subject {
     pub label: PathBuf,
     pub scanned: Scanned,
     pub base: Option<Rc<Base>>,
+    pub data: Option<Dataset>,
     pub tables: Tables,
+}
+
+impl Subject {
+    /// Streams the training data, if there is any.
+    pub fn rows(&self, progress: &dyn Progress, visit: &mut dyn FnMut(&Row) -> ControlFlow<()>) -> Result<(), String> {
+        let Some(data) = &self.data else { return Ok(()) };
+        progress.start(&format!("reading {}", data.info().path), data.size());
+        data.rows(&|bytes| progress.advance(bytes), visit).map_err(|error| error.to_string())
+    }
 }
 
 pub(crate) struct Base {
@@ -74,11 +86,15 @@ impl<'a> Auditor<'a> {
         let base = self.base_of(&opened)?;
         let base_config = base.iter().flat_map(|base| &base.scanned.files).filter(|file| file.name() == "config.json");
         let recipe = self.given.recipe_for(&base_config.chain(&opened.files).collect::<Vec<_>>());
+        let folders = model_folders(&opened, base.as_ref().map(|base| &base.folder));
+        let data = self.request.data.as_ref().map(|path| Dataset::open(path, &folders, &recipe));
+        let data = data.transpose().map_err(|error| error.to_string())?;
         let Opened { label, mut files, strays, .. } = opened;
         files.extend(strays);
         let scanned = Scanned::new(files, &label, self.kernel, self.progress);
-        let tables = Tables { recipe, ..scanned.tables(base.as_ref().map(|base| &base.scanned)) };
-        Ok(Subject { label, scanned, base, tables })
+        let tables = scanned.tables(base.as_ref().map(|base| &base.scanned));
+        let tables = Tables { recipe, data: data.as_ref().map(Dataset::info), ..tables };
+        Ok(Subject { label, scanned, base, data, tables })
     }
 
     fn base_of(&mut self, opened: &Opened) -> Result<Option<Rc<Base>>, String> {
@@ -98,7 +114,8 @@ impl<'a> Auditor<'a> {
 
     pub fn run_plugins(&mut self, subject: &Subject) {
         let tables = &subject.tables;
-        let rows = |_: &mut dyn FnMut(&ckpt_audit_sdk::Row) -> _| Ok(());
+        let progress = self.progress;
+        let rows = |visit: &mut dyn FnMut(&Row) -> ControlFlow<()>| subject.rows(progress, visit);
         let files = subject.scanned.files.iter().chain(subject.base.iter().flat_map(|base| &base.scanned.files));
         let supplier = FileSupplier::new(files, &rows);
         let session = Session::new(tables, &supplier);

@@ -9,6 +9,7 @@ mod inspect;
 mod load;
 mod plugins;
 mod report;
+mod row;
 mod supplier;
 
 pub use check::check;
@@ -16,6 +17,7 @@ pub use ckpt_audit_recipe::Assignment;
 pub use inspect::{Inspection, TensorRow, inspect};
 pub use plugins::{Plugin, PluginSources, Plugins};
 pub use report::{Audited, Finding, Json, RecipeEntry, Report, SCHEMA, Skipped};
+pub use row::{RowView, SequenceView, TokenView, show_row};
 
 use std::path::PathBuf;
 

@@ -99,6 +99,13 @@ fn other_content(file: &Checkpoint, expectation: Expectation) -> Option<&str> {
     is_other.then_some(&failure.detail)
 }
 
+/// Where to look for a model's tokenizer: its folder, the run's folder above a `checkpoint-N`, then its base's.
+pub(crate) fn model_folders(model: &Opened, base: Option<&PathBuf>) -> Vec<PathBuf> {
+    let is_save = model.folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with("checkpoint-"));
+    let run = model.folder.parent().filter(|_| is_save).map(Path::to_owned);
+    [Some(model.folder.clone()), run, base.cloned()].into_iter().flatten().collect()
+}
+
 /// Files with their statistics.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Scanned {

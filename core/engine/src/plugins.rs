@@ -51,6 +51,7 @@ fn builtins() -> Vec<Result<Handle, String>> {
     vec![
         Handle::linked::<ckpt_audit_dtype_mismatch::DtypeMismatch>(),
         Handle::linked::<ckpt_audit_integrity::Integrity>(),
+        Handle::linked::<ckpt_audit_label_mask::LabelMask>(),
         Handle::linked::<ckpt_audit_lora_scale::LoraScale>(),
         Handle::linked::<ckpt_audit_nan_scan::NanScan>(),
         Handle::linked::<ckpt_audit_optimizer_state::OptimizerState>(),

@@ -1,0 +1,10 @@
+//! Text and conversations as the ids that transformers gives them.
+
+mod chat;
+mod classes;
+mod template;
+mod tojson;
+mod tokenizer;
+
+pub use chat::Chat;
+pub use tokenizer::Tokenizer;

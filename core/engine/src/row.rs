@@ -1,0 +1,72 @@
+//! One data row, token by token.
+
+use ckpt_audit_data::{Dataset, ShownSequence, ShownToken};
+use ckpt_audit_recipe::Given;
+use serde::Serialize;
+
+use crate::discover::discover;
+use crate::load::{Opened, model_folders, open};
+use crate::{Request, base};
+
+#[derive(Debug, Serialize)]
+pub struct RowView {
+    pub row: u64,
+    pub columns: Vec<String>,
+    pub sequences: Vec<SequenceView>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct SequenceView {
+    pub side: &'static str,
+    pub tokens: Vec<TokenView>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct TokenView {
+    pub id: i64,
+    pub text: Option<String>,
+    pub label: Option<i64>,
+    /// Whether the loss counts it, after truncation and the shift.
+    pub supervised: bool,
+    pub attended: bool,
+    pub cut: bool,
+}
+
+/// The request's one path, if it has one, gives the tokenizer and the recipe. It need not hold weights.
+pub fn show_row(request: &Request, number: u64) -> Result<RowView, String> {
+    let path = request.data.as_ref().ok_or("showing a row needs --data")?;
+    let model = match &request.paths[..] {
+        [] => None,
+        [only] => {
+            let mut input = discover(&request.paths).remove(0);
+            let first = open(&mut input).into_iter().next();
+            let bare = || only.is_dir().then(|| Opened { folder: only.clone(), ..Opened::default() });
+            Some(first.or_else(bare).ok_or_else(|| input.errors.join("; "))?)
+        }
+        _ => return Err("give one model with --row: its tokenizer reads the row".to_owned()),
+    };
+    let base = request.base.clone().or_else(|| base::named_by(model.as_ref()?));
+    let folders = model.as_ref().map_or(Vec::from_iter(base.clone()), |model| model_folders(model, base.as_ref()));
+    let given = Given::read(&request.configs, &request.settings).map_err(|error| error.to_string())?;
+    let recipe = given.recipe_for(&model.iter().flat_map(|model| &model.files).collect::<Vec<_>>());
+    let shown =
+        Dataset::open(path, &folders, &recipe).and_then(|data| data.show(number)).map_err(|error| error.to_string())?;
+
+    let token = |ShownToken { id, text, label, supervised, attended, cut }| TokenView {
+        id,
+        text,
+        label,
+        supervised: supervised && !cut,
+        attended,
+        cut,
+    };
+    let sequence = |shown: ShownSequence| SequenceView {
+        side: shown.side.name(),
+        tokens: shown.tokens.into_iter().map(token).collect(),
+    };
+    Ok(RowView {
+        row: shown.number,
+        columns: shown.columns,
+        sequences: shown.sequences.into_iter().map(sequence).collect(),
+    })
+}
