@@ -1,7 +1,8 @@
-//! Streams a file's rows: the next chunk is parsed on all cores while the caller visits this one.
+//! Streams a file's rows: later chunks are parsed on all cores while the caller visits earlier ones.
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
 
 use ckpt_audit_formats::OpenFile;
 use ckpt_audit_sdk::{Data, Recipe, Row};
@@ -10,6 +11,7 @@ use rayon::prelude::*;
 use crate::batch::Batches;
 use crate::json::{self, Splitter};
 use crate::layout::Layouts;
+use crate::limits::CHUNKS_AHEAD;
 use crate::model::ModelFiles;
 use crate::record::{OwnedRow, Record, Tokens};
 use crate::{Error, ShownRow};
@@ -79,21 +81,26 @@ impl Dataset {
         visit: &mut dyn FnMut(&Row) -> ControlFlow<()>,
     ) -> Result<(), Error> {
         let mut next_chunk = self.chunks(None)?;
-        let mut upcoming = next_chunk();
-        let mut reported = 0;
-        while let Some(chunk) = std::mem::replace(&mut upcoming, Ok(None))? {
-            progress(chunk.bytes_read - reported);
-            reported = chunk.bytes_read;
-            let flow = rayon::in_place_scope(|scope| {
-                scope.spawn(|_| upcoming = next_chunk());
-                visit_all(chunk.rows, visit)
-            })?;
-            if flow.is_break() {
-                return Ok(());
+        // A pool of its own, since the caller may be holding the global pool's only thread.
+        let pool = rayon::ThreadPoolBuilder::new().build().map_err(|cause| Error::new(&self.path, cause))?;
+        let (sender, chunks) = mpsc::sync_channel(CHUNKS_AHEAD);
+        std::thread::scope(|scope| {
+            scope.spawn(move || {
+                let read = std::iter::from_fn(|| pool.install(&mut next_chunk).transpose());
+                // The visitor hangs up when it has had enough, or has met a fault.
+                read.map(|chunk| sender.send(chunk)).take_while(Result::is_ok).for_each(drop);
+            });
+            let mut reported = 0;
+            for chunk in chunks {
+                let Chunk { rows, bytes_read } = chunk?;
+                progress(bytes_read - std::mem::replace(&mut reported, bytes_read));
+                if visit_all(rows, visit)?.is_break() {
+                    return Ok(());
+                }
             }
-        }
-        progress(self.size() - reported);
-        Ok(())
+            progress(self.size() - reported);
+            Ok(())
+        })
     }
 
     /// One row's tokens, by the number that findings give it.

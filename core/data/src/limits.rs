@@ -2,6 +2,8 @@
 
 /// How much of a file is parsed at once.
 pub const CHUNK_BYTES: usize = 2 << 20;
+/// How many parsed chunks may wait for the visitor.
+pub const CHUNKS_AHEAD: usize = 2;
 /// How many rows are parsed at once. A tiny row takes far more memory than its text.
 pub const CHUNK_ROWS: usize = 16_384;
 /// The size of one row.

@@ -84,8 +84,13 @@ impl Record {
         self.fields.iter().rfind(|(name, _)| name == column).map_or(&Value::Null, |(_, value)| value)
     }
 
+    // Layouts try a dozen names on every row. Inlined, each is a comparison with a constant.
+    #[inline(always)]
     pub fn take_tokens(&mut self, prefix: &str, column: &str) -> Option<Vec<i64>> {
-        let is_wanted = |(place, _): &(usize, _)| self.fields[*place].0.strip_prefix(prefix) == Some(column);
+        let is_wanted = |(place, _): &(usize, _)| {
+            let name = &self.fields[*place].0;
+            name.len() == prefix.len() + column.len() && name.ends_with(column) && name.starts_with(prefix)
+        };
         self.tokens.iter().rposition(is_wanted).map(|found| self.tokens.remove(found).1)
     }
 }

@@ -65,9 +65,9 @@ fn has_media(record: &Record) -> bool {
     const KINDS: [&str; 3] = ["image", "video", "audio"];
     let is_media_part =
         |part: &Value| KINDS.iter().any(|kind| part.get("type").as_str().is_some_and(|t| t.contains(kind)));
-    record.fields.iter().any(|(name, value)| {
+    record.fields.iter().filter(|(_, value)| !value.is_null()).any(|(name, value)| {
         let is_media = name.starts_with("pixel_values") || KINDS.contains(&name.strip_suffix('s').unwrap_or(name));
-        let is_blank = value.is_null() || value.as_str() == Some("") || *value == Value::List(Vec::new());
+        let is_blank = value.as_str() == Some("") || *value == Value::List(Vec::new());
         is_media && !is_blank || value.items().iter().any(|turn| turn.get("content").items().iter().any(is_media_part))
     })
 }
