@@ -66,7 +66,7 @@ fn run(args: Args) -> Result<Outcome, String> {
             Ok(Outcome::new(if as_json { json(&row) } else { tokens::table(&row) }, Vec::new()))
         }
         Some(Command::Inspect { paths, .. }) => {
-            let inspection = engine::inspect(&paths, &Bar::new())?;
+            let inspection = engine::inspect(&options.request(paths), &Bar::new())?;
             let output = if as_json { json(&inspection) } else { tensors::table(&inspection) };
             Ok(Outcome::new(output, inspection.errors))
         }

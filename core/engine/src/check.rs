@@ -165,9 +165,16 @@ impl<'a> Auditor<'a> {
 }
 
 /// Replaces indices with names, and adds to the fix what to type in the user's trainer.
-fn spell_out(finding: ckpt_audit_sdk::Finding, plugin: &Handle, subject: &Subject) -> Finding {
+fn spell_out(mut finding: ckpt_audit_sdk::Finding, plugin: &Handle, subject: &Subject) -> Finding {
     let Tables { files, tensors, recipe, .. } = &subject.tables;
     let file = finding.file.or(finding.tensors.first().map(|&first| tensors[first].file));
+    // Optimizer state is named by position, so scripts need its parameters' names too.
+    let mut parameters: Vec<_> =
+        finding.tensors.iter().filter_map(|&index| Some(tensors[tensors[index].parameter?].key())).collect();
+    parameters.dedup();
+    if !parameters.is_empty() && finding.evidence.iter().all(|(key, _)| key != "parameters") {
+        finding.evidence.push(("parameters".to_owned(), parameters.into()));
+    }
     let fix = match advise(recipe, &finding.change).join("; ") {
         advice if advice.is_empty() => finding.fix,
         advice if finding.fix.is_empty() => advice,

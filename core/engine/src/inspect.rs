@@ -1,14 +1,12 @@
 //! Lists tensors with their statistics, and judges nothing.
 
-use std::path::PathBuf;
-
 use ckpt_audit_sdk::abi::Tables;
 use ckpt_audit_sdk::{Stats, Tensor};
 use serde::Serialize;
 
 use crate::discover::discover;
 use crate::load::{Opened, Scanned, open};
-use crate::{Progress, Skipped};
+use crate::{Progress, Request, Skipped, base};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Inspection {
@@ -37,11 +35,17 @@ pub struct TensorRow {
     pub rms: Option<f64>,
 }
 
-pub fn inspect(paths: &[PathBuf], progress: &dyn Progress) -> Result<Inspection, String> {
+pub fn inspect(request: &Request, progress: &dyn Progress) -> Result<Inspection, String> {
     let kernel = crate::kernel()?;
     let mut inspection = Inspection::default();
-    for mut input in discover(paths) {
-        for Opened { label, files, .. } in open(&mut input) {
+    for mut input in discover(&request.paths) {
+        for opened in open(&mut input) {
+            // An adapter's optimizer state is named by its base's architecture.
+            let base_config =
+                request.base.clone().or_else(|| base::named_by(&opened)).map(|base| base.join("config.json"));
+            let Opened { label, mut files, strays, .. } = opened;
+            files.extend(strays);
+            files.extend(base_config.filter(|config| config.is_file()).as_deref().map(ckpt_audit_formats::json::open));
             let tables = Scanned::new(files, &label, kernel, progress).tables(None);
             inspection.tensors.extend(tables.tensors.iter().map(|tensor| row(tensor, &tables)));
             for file in &tables.files {

@@ -162,7 +162,7 @@ pub(crate) fn resolve(mut layer: Layer, is_training: bool, has_adapter: bool) ->
             layer.imply(&by_default, "eps", 1e-8);
         }
     }
-    KEYS.iter().filter_map(|key| layer.settings.remove(*key)).collect()
+    KEYS.iter().filter_map(|key| layer.settings.remove(*key)).filter(|setting| !setting.value.is_null()).collect()
 }
 
 /// `fp16` and `bf16` mean autocast to most frameworks, and half weights with float32 masters to DeepSpeed.

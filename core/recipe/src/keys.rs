@@ -186,10 +186,15 @@ impl Reader<'_> {
 
     fn read(&mut self, entry: &Entry) {
         let word = entry.node.value.to_string().trim().to_lowercase();
-        if matches!(word.as_str(), "none" | "null" | "~" | "")
-            && !matches!(entry.name.as_str(), "autocast" | "loss_scale" | "adapter")
-        {
-            return;
+        let is_unset = matches!(word.as_str(), "none" | "null" | "~" | "");
+        match entry.name.as_str() {
+            "autocast" | "loss_scale" | "adapter" => {}
+            // No limit, which keeps the framework's default away.
+            "max_length" | "max_grad_norm" if is_unset && entry.sections.is_empty() => {
+                return self.set(entry, &entry.name, Value::Null);
+            }
+            _ if is_unset => return,
+            _ => {}
         }
         if self.read_special(entry, &word) || word == "auto" {
             return;

@@ -2,6 +2,9 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+/// How many patterns, and alternatives in a pattern, are spelled out.
+const MOST_SPELLED: usize = 4;
+
 /// A count with its noun: `1 tensor`, `1,167 rows`.
 pub fn count(count: impl TryInto<u64>, noun: &str) -> String {
     let count = count.try_into().unwrap_or(u64::MAX);
@@ -73,9 +76,8 @@ pub fn split_layer(name: &str) -> Option<(&str, u64, &str)> {
 }
 
 /// Tensor names with their layer numbers folded: `model.layers.{0..29}.mlp.up_proj.weight`.
-/// Where that leaves more than four patterns, those that cover the same layers become one that ends in `*`.
+/// Names that cover the same layers become one pattern, with `{up_proj,down_proj}` or, for many, `*`.
 pub fn fold_names(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    const MOST: usize = 4;
     let names: Vec<_> = names.into_iter().collect();
     let mut patterns: Vec<(&str, BTreeSet<u64>, &str)> = Vec::new();
     let mut places = HashMap::new();
@@ -90,16 +92,15 @@ pub fn fold_names(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
 
     let mut groups: Vec<(String, Vec<&str>)> = Vec::new();
     let mut places = HashMap::new();
-    for (index, (before, layers, after)) in patterns.iter().enumerate() {
+    for (before, layers, after) in &patterns {
         let head = format!("{before}{}", ranges(layers));
-        let apart = (patterns.len() <= MOST).then_some(index);
-        let place = *places.entry((head.clone(), apart)).or_insert_with(|| {
+        let place = *places.entry(head.clone()).or_insert_with(|| {
             groups.push((head, Vec::new()));
             groups.len() - 1
         });
         groups[place].1.push(after);
     }
-    list(groups.iter().map(|(head, tails)| format!("{head}{}", wildcard(tails))), MOST)
+    list(groups.iter().map(|(head, tails)| format!("{head}{}", wildcard(tails))), MOST_SPELLED)
 }
 
 fn ranges(layers: &BTreeSet<u64>) -> String {
@@ -119,13 +120,15 @@ fn ranges(layers: &BTreeSet<u64>) -> String {
     if layers.len() > 1 { format!("{{{}}}", parts.join(",")) } else { parts.concat() }
 }
 
-/// One pattern for all of `tails`: the dotted parts that they share at each end, around a `*`.
+/// One pattern for all of `tails`: the dotted parts that they share at each end, around what differs.
 fn wildcard(tails: &[&str]) -> String {
     let [first, _, ..] = tails else { return tails.concat() };
     let dots = || first.match_indices('.').map(|(at, _)| at);
     let head = dots().map(|at| &first[..=at]).rfind(|head| tails.iter().all(|t| t.starts_with(head))).unwrap_or("");
     let end = dots().map(|at| &first[at..]).find(|end| tails.iter().all(|t| t[head.len()..].ends_with(end)));
-    format!("{head}*{}", end.unwrap_or(""))
+    let end = end.unwrap_or("");
+    let middles: Vec<_> = tails.iter().map(|tail| &tail[head.len()..tail.len() - end.len()]).collect();
+    if tails.len() <= MOST_SPELLED { format!("{head}{{{}}}{end}", middles.join(",")) } else { format!("{head}*{end}") }
 }
 
 #[cfg(test)]
@@ -135,6 +138,7 @@ mod tests {
     #[test]
     fn layer_numbers_fold_into_ranges() {
         assert_eq!(fold_names([0, 1, 2, 7].map(|n| format!("h.{n}.mlp.weight"))), "h.{0..2,7}.mlp.weight");
+        assert_eq!(fold_names(["h.0.up.weight", "h.0.down.weight"]), "h.0.{up,down}.weight");
         assert_eq!(fold_names(["model/3.weight", "norm"]), "model/3.weight, norm");
     }
 

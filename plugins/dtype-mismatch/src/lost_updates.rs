@@ -39,7 +39,7 @@ pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<
         }
     }
     if total == 0.0 {
-        report.skip(&RULE, "the values of the trainable weights are not at hand");
+        report.skip(&RULE, "no finite values of the trainable weights are at hand");
     } else if stuck / total > 0.5 {
         let message = format!(
             "{}, with no float32 master copy. A step of the peak rate, {} ({}), rounds away for {} of the trainable weights, so they will not move",

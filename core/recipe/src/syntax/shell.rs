@@ -115,6 +115,8 @@ impl Script<'_> {
                     let target = self.word()?.pop();
                     here_document = target.filter(|_| operator.trim_end_matches('-') == "<<").or(here_document);
                 }
+                // The number of a redirected stream, as in `2>&1`.
+                Some('0'..='9') if self.chars.clone().nth(1) == Some('>') => _ = self.next(),
                 _ if words.is_empty() && self.assignment()? => {}
                 _ => {
                     words.extend(self.word()?);
@@ -222,7 +224,11 @@ impl Script<'_> {
             }
             '$' => {
                 let mut expanded = self.expansion()?.into_iter();
-                append(words, &expanded.next().unwrap_or_default().text);
+                match (expanded.next().unwrap_or_default(), words.last_mut()) {
+                    // A flag is cited where it was written, not where its variable is used.
+                    (first, Some(last)) if last.text.is_empty() => *last = first,
+                    (first, _) => append(words, &first.text),
+                }
                 words.extend(expanded);
             }
             _ if c.is_whitespace() => words.push(self.blank()),

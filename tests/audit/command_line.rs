@@ -1,0 +1,98 @@
+use std::path::Path;
+
+use crate::harness::{Ran, Scratch, audit};
+use crate::support::{dict, tensor};
+
+/// Every `$ audit ...` in a `console` block must print what the page shows, at a width of 100.
+#[test]
+fn the_manual_shows_real_output() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let pages =
+        root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path()).chain([root.join("README.md")]);
+    let mut checked = 0;
+    for page in pages.map(|path| std::fs::read_to_string(path).unwrap()) {
+        for block in page.split("```console\n").skip(1).map(|rest| rest.split("```").next().unwrap()) {
+            let (command, shown) = block.split_once('\n').unwrap();
+            let line =
+                command.strip_prefix("$ audit ").or(command.strip_prefix("$ cargo run -q --release -- ")).unwrap();
+            let ran = Ran::of(Scratch::new().command(line).current_dir(root).env("COLUMNS", "100"));
+            // A line of `...` stands for output that the page leaves out.
+            shown.split("...\n").for_each(|part| _ = ran.says(part));
+            checked += 1;
+        }
+    }
+    assert!(checked >= 5);
+}
+
+#[test]
+fn fail_on_sets_the_bar() {
+    let scratch = Scratch::new();
+    scratch.pth("a.pth", &dict([("fc.weight", tensor(&[2], &[1e9]))]));
+    assert_eq!(
+        [
+            scratch.run("a.pth").code,
+            scratch.run("a.pth --fail-on warning").code,
+            scratch.run("inspect @broken.pth").code
+        ],
+        [0, 1, 0]
+    );
+}
+
+#[test]
+fn text_from_a_file_stays_text() {
+    let scratch = Scratch::new();
+    scratch.safetensors("a.safetensors", &[("\x1b[2J\n\u{9b}\u{202e}w", tensor(&[1], &[f32::NAN]))]);
+    for line in ["a.safetensors", "inspect a.safetensors", "a.safetensors --format json"] {
+        scratch.run(line).says("[2J\\n").spares("\x1b").spares("\u{9b}").spares("\u{202e}");
+    }
+}
+
+#[test]
+fn tables_fit_the_width() {
+    for line in ["@half-adamw/checkpoint-3", "inspect @healthy-run", "plugins", "explain fp16-adam"] {
+        let ran = Ran::of(Scratch::new().command(line).env("COLUMNS", "72"));
+        assert!(
+            ran.stdout.lines().count() > 5 && ran.stdout.lines().all(|line| line.chars().count() <= 72),
+            "{}",
+            ran.stdout
+        );
+    }
+}
+
+#[test]
+fn every_rule_is_explained_and_in_the_manual() {
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/rules.md")).unwrap();
+    let plugins = audit("plugins").list("plugins");
+    assert_eq!(plugins.len(), 6);
+    for rule in plugins.iter().flat_map(|plugin| plugin["rules"].as_array().unwrap()) {
+        let [name, summary] = ["rule", "summary"].map(|key| rule[key].as_str().unwrap());
+        assert!(
+            audit(&format!("explain {name}")).list("rules")[0]["explanation"].as_str().unwrap().contains("\n\n"),
+            "{name}"
+        );
+        assert!(manual.contains(&format!("| `{name}` | {summary} |")), "docs/rules.md lacks {name}");
+    }
+}
+
+#[test]
+fn mistakes_get_a_way_forward() {
+    audit("explain non-finit").fails("did you mean nan-scan/non-finite");
+    audit("@healthy.pth --set learning_rate=1").fails("did you mean lr");
+    audit("@healthy.pth --set dtype=int4").fails("float16, bfloat16");
+    audit("@healthy.pth --device cuda").fails("--device cpu");
+    audit("@healthy.pth --no-builtin").fails("no plugin is loaded");
+    audit("@lora-run --base absent").fails("the base model absent");
+    audit("@tiny-llama --data absent.jsonl").fails("absent.jsonl");
+    audit("").fails("give a checkpoint");
+}
+
+#[test]
+fn a_row_is_shown_with_its_mask() {
+    let tokens = |line: &str| audit(line).list("sequences")[0]["tokens"].as_array().unwrap().clone();
+    let shown = tokens("inspect @tiny-llama --data @train.jsonl --row 2 --set max_length=14");
+    let supervised: String =
+        shown.iter().filter(|token| token["supervised"] == true).map(|token| token["text"].as_str().unwrap()).collect();
+    assert_eq!(supervised, " The cup is blue");
+    assert_eq!(tokens("inspect --data @train.jsonl --row 2").len(), 16);
+    audit("inspect --data @train.jsonl --row 99").fails("99");
+}

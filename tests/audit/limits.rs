@@ -1,0 +1,89 @@
+//! Input that is built to cost too much is refused by name.
+
+use zip::write::SimpleFileOptions;
+
+use crate::harness::Scratch;
+use crate::support::{Py, tensor, write_zip};
+
+fn refuses_pickle(body: &[u8], limit: &str) {
+    Scratch::new().write("a.pth", [b"\x80\x02", body, b"."].concat()).run("a.pth").fails(limit);
+}
+
+#[test]
+fn deep_nesting() {
+    refuses_pickle(
+        &[b"]".repeat(100_000), b"a".repeat(99_999)].concat(),
+        "nesting of its pickle is past the limit of 256",
+    );
+}
+
+#[test]
+fn a_huge_memo_index() {
+    refuses_pickle(b"Nr\xff\xff\xff\xff", "limit of 512 MiB");
+}
+
+#[test]
+fn shared_lists_that_double_at_each_level() {
+    refuses_pickle(&[&b"]"[..], &b"2\x86".repeat(80)].concat(), "limit of 512 MiB");
+}
+
+#[test]
+fn an_endless_run_of_opcodes() {
+    refuses_pickle(&b"N0".repeat(8 << 20), "limit of 512 MiB");
+}
+
+#[test]
+fn a_large_header_or_pickle() {
+    let scratch = Scratch::new();
+    let cases = [
+        ([&200_000_000u64.to_le_bytes()[..], b"{\"a\""].concat(), "limit of 100 MB"),
+        (b"\x80\x04B\0\0\0\x11\xff\xff".to_vec(), "limit of 256 MiB"),
+    ];
+    for (start, limit) in cases {
+        scratch.write("a.pth", start);
+        std::fs::File::options().write(true).open(scratch.path("a.pth")).unwrap().set_len(1 << 30).unwrap();
+        scratch.run("a.pth").fails(limit);
+    }
+}
+
+#[test]
+fn views_that_multiply_their_storage() {
+    let view =
+        |shape: &[u64], strides: &[u64]| Py::View(tensor(&[40_000], &[1.0]), 0, shape.to_vec(), strides.to_vec());
+    let scratch = Scratch::new();
+    scratch.pth("a.pth", &view(&[1 << 30, 1 << 30], &[0, 0])).run("a.pth").fails("limit of 2^32 elements");
+    scratch.pth("a.pth", &view(&[20_000, 20_000], &[1, 1])).run("a.pth").fails("64 times the file's size");
+    scratch.pth("a.pth", &view(&[1 << 62, 1 << 62], &[1, 1])).json("a.pth").finds(&["error integrity/malformed"]);
+    scratch
+        .pth("a.pth", &view(&[40_001], &[1]))
+        .json("a.pth")
+        .finds(&["error integrity/malformed"])
+        .says("reaches past");
+}
+
+#[test]
+fn an_entry_that_inflates_a_thousandfold() {
+    let scratch = Scratch::new();
+    let options = SimpleFileOptions::default().compression_method(zip::CompressionMethod::Deflated);
+    write_zip(&scratch.path("a.pth"), &tensor(&[80 << 20], &[0.0; 1 << 16]).into(), options);
+    scratch.run("a.pth").fails("64 times the file's size");
+}
+
+#[test]
+fn configs_that_expand() {
+    let doubling = |line: fn(usize) -> String| (1..60).map(line).collect::<String>();
+    let scratch = Scratch::new();
+    scratch.write("a.yaml", format!("a0: &a0 [x]\n{}", doubling(|n| format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1))));
+    scratch.write("a.py", format!("a0 = 1\n{}", doubling(|n| format!("a{n} = [a{0}, a{0}]\n", n - 1))));
+    scratch.write("a.sh", format!("a0=x\n{}", doubling(|n| format!("a{n}=$a{0}$a{0}\n", n - 1))));
+    ["a.yaml", "a.py", "a.sh"]
+        .iter()
+        .for_each(|config| scratch.run(&format!("@healthy.pth --config {config}")).fails("limit of 4 MiB"));
+    for config in ["deep.json", "deep.yaml", "deep.toml", "deep.py"] {
+        let start = if config.ends_with("toml") || config.ends_with("py") { "a = " } else { "" };
+        scratch
+            .write(config, format!("{start}{}", "[".repeat(200_000)))
+            .run(&format!("@healthy.pth --config {config}"))
+            .fails(config);
+    }
+}

@@ -1,0 +1,135 @@
+//! Times the whole `audit` process against a bare read of the same file, and against PyTorch.
+//!
+//! `cargo bench --bench scan` needs 5 GB of disk and of page cache. Set `PYTHON` to an interpreter that has torch and
+//! safetensors to include PyTorch.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use ckpt_audit_scan::Kernel;
+use ckpt_audit_sdk::Dtype;
+use support::{Tensor, dict, safetensors_header, weight, write_pth, write_safetensors};
+use wait4::Wait4;
+
+const GIB: u64 = 1 << 30;
+const ROUNDS: usize = 7;
+
+fn main() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let (safetensors, pth) = (folder.path().join("model.safetensors"), folder.path().join("model.pth"));
+    let kernels: Vec<_> =
+        Kernel::available().iter().map(|kernel| kernel.name()).filter(|name| *name != "portable").collect();
+    println!("4 GiB in the page cache, {} threads, medians of {ROUNDS}", threads());
+    for dtype in [Dtype::BF16, Dtype::F16, Dtype::F32] {
+        write_safetensors(&safetensors, &layers(dtype, 4 * GIB));
+        compare(&format!("{dtype} safetensors"), &safetensors, &kernels);
+    }
+    std::fs::remove_file(&safetensors).unwrap();
+    write_pth(&pth, &dict(layers(Dtype::BF16, 4 * GIB)));
+    compare("bfloat16 .pth", &pth, &kernels);
+
+    // Holes take no disk, and are read like any other bytes.
+    let header = safetensors_header(&layers(Dtype::BF16, 40 * GIB));
+    let mut sparse = File::create(&safetensors).unwrap();
+    sparse.write_all(&header).and_then(|()| sparse.set_len(header.len() as u64 + 40 * GIB)).unwrap();
+    println!("40 GiB sparse file: {} MiB of memory", peak_memory(&safetensors));
+
+    let small: Vec<_> = (0..100_000).map(|at| (format!("layers.{at}.weight"), weight(&[4, 4]))).collect();
+    write_safetensors(&safetensors, &small);
+    write_pth(&pth, &dict(small));
+    for (name, path) in [("safetensors", &safetensors), (".pth", &pth)] {
+        let seconds = median((0..ROUNDS).map(|_| run(&mut audit(path)).0).collect());
+        println!("100,000 small tensors, {name}: {seconds:.2} s");
+    }
+}
+
+fn layers(dtype: Dtype, bytes: u64) -> Vec<(String, Tensor)> {
+    let layer = weight(&[4096, 8192]).to(dtype);
+    let layer = Tensor { pattern: layer.pattern[..4096].to_vec(), ..layer };
+    (0..bytes / layer.byte_len()).map(|at| (format!("layers.{at}.weight"), layer.clone())).collect()
+}
+
+fn compare(name: &str, path: &Path, kernels: &[&str]) {
+    File::open(path).unwrap().sync_all().unwrap();
+    let (mut bare, mut scans) = (Vec::new(), vec![Vec::new(); kernels.len()]);
+    for _ in 0..ROUNDS {
+        bare.push(bare_read(path));
+        kernels
+            .iter()
+            .zip(&mut scans)
+            .for_each(|(kernel, times)| times.push(run(audit(path).env("AUDIT_KERNEL", kernel)).0));
+    }
+    let (bare, scans): (_, Vec<_>) = (median(bare), scans.into_iter().map(median).collect());
+    print!("{name}: bare read {bare:.3} s");
+    kernels
+        .iter()
+        .zip(&scans)
+        .for_each(|(kernel, scan)| print!("; {kernel} {scan:.3} s, {:.2}x the read", scan / bare));
+    if let (Some(python), Some(scan)) = (std::env::var_os("PYTHON"), scans.first()) {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/benches/scan_torch.py");
+        let times = ["aminmax", "sum", "aminmax", "sum"]
+            .map(|method| run(Command::new(&python).arg(script).arg(path).arg(method)).0);
+        let fastest = times.into_iter().fold(f64::INFINITY, f64::min);
+        print!("; PyTorch {fastest:.2} s, {:.1}x audit", fastest / scan);
+    }
+    println!("; {} MiB of memory", peak_memory(path));
+}
+
+fn threads() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// `pread` into a 256 KiB buffer on each thread, and nothing else.
+fn bare_read(path: &Path) -> f64 {
+    const BUFFER: usize = 256 << 10;
+    const SHARE: u64 = 8 << 20;
+    let (start, next) = (Instant::now(), AtomicU64::new(0));
+    let work = || {
+        let (file, mut buffer) = (File::open(path).unwrap(), vec![0; BUFFER + 4096]);
+        let aligned = buffer.as_ptr().addr().wrapping_neg() % 4096;
+        loop {
+            let first = next.fetch_add(SHARE, Ordering::Relaxed);
+            for offset in (first..first + SHARE).step_by(BUFFER) {
+                if file.read_at(&mut buffer[aligned..][..BUFFER], offset).unwrap() == 0 {
+                    return;
+                }
+            }
+        }
+    };
+    std::thread::scope(|scope| (0..threads()).for_each(|_| _ = scope.spawn(work)));
+    start.elapsed().as_secs_f64()
+}
+
+fn audit(path: &Path) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_audit"));
+    command.arg(path);
+    command
+}
+
+/// A child starts out charged with this process's peak, so reset that first.
+fn peak_memory(path: &Path) -> u64 {
+    _ = std::fs::write("/proc/self/clear_refs", "5");
+    run(&mut audit(path)).1 >> 20
+}
+
+/// Seconds, and peak resident bytes.
+#[allow(clippy::zombie_processes, reason = "wait4 reaps it")]
+fn run(command: &mut Command) -> (f64, u64) {
+    let start = Instant::now();
+    let usage = command.stdout(Stdio::null()).spawn().unwrap().wait4().unwrap();
+    assert!(usage.status.success(), "{command:?} failed");
+    (start.elapsed().as_secs_f64(), usage.rusage.maxrss)
+}
+
+fn median(mut times: Vec<f64>) -> f64 {
+    times.sort_by(f64::total_cmp);
+    times[times.len() / 2]
+}
