@@ -1,7 +1,7 @@
 """Writes the samples in this folder with real PyTorch, transformers and PEFT.
 
-    pip install torch transformers peft accelerate
-    python checkpoints/make.py
+pip install torch transformers peft accelerate
+python checkpoints/make.py
 """
 
 import argparse

@@ -63,7 +63,7 @@ impl Check for EosNeverSupervised {
         let is_pad = setup.data.pad.is_some_and(|pad| setup.data.eos.contains(&pad));
         report.add(match self.length_needed {
             Some(length) => found(Severity::Warning, &format!("{} cuts it off", setup.cite("max_length")))
-                .fix(format!("raise max_length ({}) to {length}", setup.recipe.cite("max_length")))
+                .fix("keep the whole row")
                 .change("max_length", length),
             None if self.is_present && is_pad => found(Severity::Warning, "it is the pad token too, and is masked")
                 .fix("mask padding by `attention_mask`, not by id, or give the tokenizer a pad token of its own"),

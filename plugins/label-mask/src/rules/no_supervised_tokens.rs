@@ -69,8 +69,8 @@ impl Check for NoSupervisedTokens {
         let mut finding = Finding::new(&RULE, severity, message).evidence("truncated_rows", self.truncated);
         let mut fixes = Vec::new();
         if self.truncated > 0 {
-            let (place, length) = (setup.recipe.cite("max_length"), self.length_needed);
-            fixes.push(format!("raise max_length ({place}) to {length}, or shorten the prompts"));
+            let length = self.length_needed;
+            fixes.push("shorten the prompts, or keep more of each row".to_owned());
             finding = finding.change("max_length", length);
         }
         if self.truncated < self.empty.count {
