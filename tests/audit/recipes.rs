@@ -64,6 +64,7 @@ fn scripts_keep_flags_in_arrays_and_here_documents() {
 
 #[test]
 fn fp16_means_what_the_framework_takes_it_to_mean() {
+    reads("a.yaml", "bf16: true\nfsdp: full_shard", "autocast=bfloat16@1 master_weights=true@1");
     reads(
         "a.yaml",
         "fp16: true\nnum_train_epochs: 1",

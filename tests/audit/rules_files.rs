@@ -58,6 +58,16 @@ fn packed_bits_are_not_read_as_floats() {
 }
 
 #[test]
+fn paddle_spells_bfloat16_as_uint16() {
+    let dtype = b"cnumpy\ndtype\n(Vu2\ntR";
+    let array =
+        [&b"cnumpy.core.multiarray\n_reconstruct\n)R(K\x01K\x01\x85"[..], dtype, b"\x89C\x02\xc0\x7ftb"].concat();
+    let (scratch, pickle) = (Scratch::new(), [&b"\x80\x04}Vfc.weight\n"[..], &array, b"s."].concat());
+    scratch.write("a.pdparams", &pickle).json("a.pdparams").finds(&["error nan-scan/non-finite"]);
+    scratch.write("a.pkl", &pickle).json("a.pkl").finds(&[]);
+}
+
+#[test]
 fn the_log_tells_a_nan_loss_from_a_skipped_step() {
     let with = |log: &str| {
         Scratch::new()

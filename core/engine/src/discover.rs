@@ -7,7 +7,7 @@ use ckpt_audit_formats::foreign_format;
 use ckpt_audit_formats::shards::{ShardName, is_index_name};
 use walkdir::WalkDir;
 
-const CHECKPOINT_EXTENSIONS: &[&str] = &["safetensors", "pt", "pth", "ckpt", "sft"];
+const CHECKPOINT_EXTENSIONS: &[&str] = &["safetensors", "pt", "pth", "ckpt", "sft", "pdparams", "pdopt"];
 /// Checkpoints use these, and so do datasets and caches.
 const SHARED_EXTENSIONS: &[&str] = &["bin", "pkl", "pickle", "tar", "th", "torch"];
 /// What a shell's `folder/*` passes along with the checkpoint.

@@ -11,6 +11,7 @@ mod elements;
 mod fault;
 pub mod json;
 pub mod limits;
+mod paddle;
 mod pickle;
 mod roles;
 mod safetensors;
@@ -39,6 +40,7 @@ pub fn open(path: &Path) -> Checkpoint {
         }?;
         limits::check_work(checkpoint).inspect_err(|_| checkpoint.forget_contents())
     });
+    paddle::reinterpret(&mut checkpoint);
     roles::assign(&mut checkpoint);
     checkpoint
 }

@@ -19,8 +19,6 @@ const FOREIGN_EXTENSIONS: &[(&str, &str)] = &[
     ("nemo", "NeMo"),
     ("npy", "NumPy"),
     ("npz", "NumPy"),
-    ("pdparams", "Paddle"),
-    ("pdopt", "Paddle"),
     ("distcp", "torch.distributed.checkpoint"),
 ];
 

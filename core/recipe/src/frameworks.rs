@@ -154,7 +154,14 @@ pub(crate) fn resolve(mut layer: Layer, is_training: bool, has_adapter: bool) ->
         if framework.uses_trainer() && layer.get("optimizer").is_none() {
             layer.imply(&by_framework, "fused", true);
         }
-        framework.defaults().into_iter().for_each(|(key, value)| layer.imply(&by_framework, key, value));
+        let is_preference = layer.value("loss").as_str().is_some_and(|loss| loss != "causal-lm");
+        // Only the supervised trainers drop rows and choose what to supervise.
+        let applies = |(key, _): &(&str, Value)| !(is_preference && matches!(*key, "drop_empty" | "supervise"));
+        framework
+            .defaults()
+            .into_iter()
+            .filter(applies)
+            .for_each(|(key, value)| layer.imply(&by_framework, key, value));
     }
     if is_training {
         layer.imply(&by_default, "optimizer", "adamw");
@@ -181,7 +188,8 @@ fn resolve_precision(layer: &mut Layer, framework: Option<Framework>) {
     match on {
         Some((cause, dtype)) => {
             layer.imply(&cause, if keeps_masters { "dtype" } else { "autocast" }, dtype);
-            if keeps_masters {
+            // accelerate's FSDP casts half parameters up to float32 under mixed precision.
+            if keeps_masters || layer.switch("@fsdp").is_some() {
                 layer.imply(&cause, "master_weights", true);
             }
             if dtype == "float16" {

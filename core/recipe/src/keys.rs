@@ -267,6 +267,7 @@ impl Reader<'_> {
             ("zero_optimization", "stage", _) | (_, "zero_stage", _) | (_, "distributed_type", "deepspeed") => {
                 self.set(entry, "@deepspeed", true)
             }
+            (_, "fsdp", _) | (_, "distributed_type", "fsdp") => self.set(entry, "@fsdp", is_on != Some(false)),
             ("fp16" | "bf16" | "bfloat16", "enabled", _) => {
                 self.set(entry, "@deepspeed", true);
                 if word != "auto" {
