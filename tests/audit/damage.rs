@@ -4,6 +4,7 @@ use std::fs::File;
 use std::sync::Once;
 
 use ckpt_audit_engine::{PluginSources, Plugins, Progress, Report, Request, check};
+use ckpt_audit_recipe::Given;
 use ckpt_audit_scan::Kernel;
 use ckpt_audit_sdk::Severity;
 use proptest::prelude::*;
@@ -24,6 +25,11 @@ const SAMPLES: &[&str] = &[
     "formats/module.pt",
     "half-lora/after-one-step.pth",
     "tiny-llama/model.safetensors",
+];
+
+const CONFIG_PIECES: &[&str] = &[
+    "lr", "--lr", "fp16", "a", "1e-4", "2", "é", " ", " ", "\n", "\n", "\\", "=", "+=", ": ", ",", ".", "\"", "'", "`",
+    "$", "${", "{", "}", "(", ")", "[", "]", "<<", ">", "&", "*", "|", "#", "-", "read ", "if ", "self", "dict(",
 ];
 
 pub fn seeded(cases: u32) -> ProptestConfig {
@@ -73,6 +79,18 @@ proptest! {
         let finding = report.findings.iter().find(|finding| finding.rule == "integrity/truncated");
         prop_assert!(finding.is_some(), "{report:?}");
         prop_assert!(finding.unwrap().evidence.0.get("missing_bytes").as_u64().unwrap_or(0) <= (bytes.len() - kept) as u64);
+    }
+
+    #[test]
+    fn a_garbled_config_is_read_or_refused_by_name(
+        name in select(&["a.sh", "a.py", "a.yaml", "a.toml", "a.json"][..]),
+        pieces in prop::collection::vec(select(CONFIG_PIECES), 0..24),
+    ) {
+        let scratch = Scratch::new();
+        match Given::read(&[scratch.write(name, pieces.concat()).path(name)], &[]) {
+            Ok(given) => prop_assert!(given.recipe_for(&[]).training),
+            Err(error) => prop_assert!(error.to_string().contains(name)),
+        }
     }
 
     /// A zip has checksums, so a change is either noticed or changes nothing. Other formats cannot show a changed value.

@@ -27,6 +27,7 @@ fn float16_under_adam_is_judged_by_what_is_known() {
         ("optimizer=adamw fused=true", warning),
         ("lr=1e-3", warning),
         ("optimizer=sgd", &[]),
+        ("optimizer=adamw framework=trl", &[]),
         ("optimizer=adamw-8bit", &[]),
         ("optimizer=adamw master_weights=true", &[]),
         ("optimizer=adamw lora_r=4", &[]),

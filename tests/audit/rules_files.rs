@@ -30,6 +30,7 @@ fn infinity_is_left_alone_only_where_it_is_meant() {
         ("h.0.causal", &[2, 2], &[0.0, f32::MIN]),
         ("h.0.attn.masked_bias", &[], &[-1e9]),
         ("quant.min_val", &[], &[INF]),
+        ("normaliser.count", &[1], &[5e7]),
         ("best_loss", &[], &[INF]),
         ("bn.running_var", &[2], &[2e6]),
     ] {

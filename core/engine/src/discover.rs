@@ -93,7 +93,7 @@ pub(crate) fn discover(paths: &[PathBuf]) -> Vec<Input> {
 }
 
 fn walk(input: &mut Input) {
-    let mut folders: BTreeMap<Vec<(String, u64)>, (PathBuf, Vec<Candidate>)> = BTreeMap::new();
+    let mut folders: BTreeMap<_, (PathBuf, Vec<Candidate>)> = BTreeMap::new();
     // The Hugging Face cache links each file of a snapshot to a blob.
     let walk =
         WalkDir::new(&input.path).follow_links(true).sort_by_key(|entry| natural_order(entry.path())).into_iter();

@@ -49,9 +49,9 @@ pub(crate) fn assign(checkpoint: &mut Checkpoint) {
 
     let packed: HashSet<String> =
         tensors.iter().filter_map(|tensor| Some(tensor.name.split_once(".quant_state")?.0.to_owned())).collect();
-    let is_bookkeeping = ["rng_state", "random_states", "scheduler", "scaler", "training_args"]
-        .iter()
-        .any(|stem| file_name.starts_with(stem));
+    let stem =
+        file_name.split('.').next().unwrap_or_default().trim_end_matches(|c: char| c == '_' || c.is_ascii_digit());
+    let is_bookkeeping = ["rng_state", "random_states", "scheduler", "scaler", "training_args"].contains(&stem);
     for tensor in tensors {
         let role = match tensor.role {
             _ if packed.contains(&tensor.name) || tensor.dtype == Dtype::F4E2M1FnX2 => Role::PackedBits,

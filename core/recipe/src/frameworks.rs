@@ -128,9 +128,20 @@ impl Framework {
     }
 }
 
+/// TRL loads a model that it is given by name as float32. A save from its run shows the real dtype instead.
+pub(crate) fn assume_loading(saved: &mut Layer, given: &Layer) {
+    if chosen(given) == Some(Trl) && saved.frameworks.is_empty() {
+        saved.imply(&setting("", true, Source::Framework, Trl.name(), ""), "dtype", "float32");
+    }
+}
+
+fn chosen(layer: &Layer) -> Option<Framework> {
+    layer.value("framework").as_str().and_then(Framework::named).or(layer.frameworks.last().copied())
+}
+
 /// Turns layered settings into a recipe's.
 pub(crate) fn resolve(mut layer: Layer, is_training: bool, has_adapter: bool) -> Vec<Setting> {
-    let framework = layer.value("framework").as_str().and_then(Framework::named).or(layer.frameworks.last().copied());
+    let framework = chosen(&layer);
     let by_framework = setting("", true, Source::Framework, framework.map_or("", Framework::name), "");
     let by_default = setting("", true, Source::Default, "", "");
 

@@ -73,19 +73,8 @@ const IN_TRAINING: &[(&str, &[&str])] = &[
 ];
 
 /// Sections whose settings are not those of training.
-const OTHER_SECTIONS: &[&str] = &[
-    "eval",
-    "valid",
-    "test",
-    "generat",
-    "infer",
-    "predict",
-    "sched",
-    "quantization_config",
-    "teacher",
-    "wandb",
-    "kwargs",
-];
+const OTHER_SECTIONS: &[&str] =
+    &["eval", "valid", "test", "generat", "infer", "predict", "sched", "quantization_config", "teacher", "wandb"];
 const TRAINING_SECTIONS: &[&str] =
     &["optim", "train", "param", "solver", "arg", "config", "cfg", "model", "data", "sft", "dpo", "kto"];
 

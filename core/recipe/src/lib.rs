@@ -67,6 +67,7 @@ impl Given {
     /// The recipe for one checkpoint, whose files may hold settings of their own.
     pub fn recipe_for(&self, files: &[&Checkpoint]) -> Recipe {
         let saved::Saved { mut layer, is_training, has_adapter } = saved::read(files);
+        frameworks::assume_loading(&mut layer, &self.layer);
         layer.cover_with(self.layer.clone());
         let mut recipe = Recipe::default();
         recipe.training = is_training || !self.layer.is_empty();

@@ -1,5 +1,5 @@
 use ckpt_audit_sdk::text::{fold_names, number};
-use ckpt_audit_sdk::{Dtype, Finding, Report, Result, Role, Rule, Run, Tensor};
+use ckpt_audit_sdk::{Finding, Report, Result, Role, Rule, Run, Tensor};
 
 use crate::meant;
 
@@ -17,12 +17,9 @@ const LIMIT: f64 = 1e6;
 
 pub fn check(run: &Run, report: &mut Report) -> Result<()> {
     let peak = |tensor: &Tensor| tensor.stats.map_or(0.0, |stats| stats.max_abs());
-    // Counters and timestamps are saved beside a model as scalars and as float64 arrays.
-    let is_record =
-        |t: &Tensor| !t.key().contains('.') && !t.key().contains("weight") && (t.numel() == 1 || t.dtype == Dtype::F64);
     let huge: Vec<_> = (run.tensors().iter())
         .filter(|tensor| {
-            matches!(tensor.role, Role::Weight | Role::MasterCopy) && peak(tensor) > LIMIT && !is_record(tensor)
+            matches!(tensor.role, Role::Weight | Role::MasterCopy) && peak(tensor) > LIMIT && !meant::is_record(tensor)
         })
         .filter(|tensor| tensor.stats.is_some_and(|stats| !meant::is_finite_mask(tensor, &stats)))
         .collect();

@@ -1,6 +1,6 @@
 //! Extreme values that healthy models hold on purpose.
 
-use ckpt_audit_sdk::{Role, Stats, Tensor};
+use ckpt_audit_sdk::{Dtype, Role, Stats, Tensor};
 
 fn last_word(tensor: &Tensor) -> &str {
     tensor.key().rsplit('.').next().unwrap_or_default()
@@ -20,6 +20,15 @@ pub fn is_mask(tensor: &Tensor, stats: &Stats) -> bool {
 pub fn is_finite_mask(tensor: &Tensor, stats: &Stats) -> bool {
     let hidden = (stats.finite - stats.zeros) as f64 / stats.finite as f64;
     !last_word(tensor).contains("weight") && stats.max <= 0.0 && (stats.mean / stats.min - hidden).abs() < 1e-3
+}
+
+/// Counters, sums and timestamps, which grow without bound.
+pub fn is_record(tensor: &Tensor) -> bool {
+    let word = last_word(tensor);
+    let is_beside_model = !tensor.key().contains('.') && (tensor.numel() == 1 || tensor.dtype == Dtype::F64);
+    let is_named =
+        word.split('_').any(|part| matches!(part, "count" | "counts" | "num" | "steps" | "total" | "seen" | "sum"));
+    !word.contains("weight") && (is_beside_model || is_named)
 }
 
 /// A running minimum, maximum or best score starts at infinity, and stays there until something is observed.
