@@ -128,6 +128,7 @@ fn what_cannot_be_understood_is_said() {
     with("a.json", "{\n\"lr\": }").fails("a.json:2:");
     with("a.py", "lr = 1\nif:").fails("a.py:2:");
     with("a.sh", "python a.py --lr 1 \"oops").fails("a.sh:1: the quote");
+    with("a.sh", "cat <<EOF").fails("a.sh: no training setting");
     with("a.sh", "python a.py --bf16 --lr $(touch ran)")
         .finds(&[])
         .says("a.sh:1: --lr is only known when the file runs");

@@ -104,7 +104,7 @@ impl Script<'_> {
             self.take_while(|c| c != '\n' && c.is_whitespace());
             match self.chars.peek().copied() {
                 None | Some('\n' | ';' | '|' | '&' | '(' | ')') => {
-                    if self.next() == Some('\n') || here_document.is_none() {
+                    if matches!(self.next(), None | Some('\n')) || here_document.is_none() {
                         break;
                     }
                 }
