@@ -1,0 +1,170 @@
+//! Rows, in the recipe's order, as padded micro-batches.
+
+use ckpt_audit_sdk::{IGNORE_INDEX, Side};
+
+use crate::losses::Loss;
+use crate::models::Sizes;
+use crate::settings::{Order, Settings};
+use crate::{Error, Result, Row, Sequence};
+
+/// Sequences padded on the right to one length, end to end.
+pub struct Tokens {
+    pub length: usize,
+    pub ids: Vec<u32>,
+    pub attended: Vec<bool>,
+    /// What each position should predict: the label of the next.
+    pub targets: Vec<Option<u32>>,
+}
+
+impl Tokens {
+    pub fn supervised(&self) -> usize {
+        self.targets.iter().flatten().count()
+    }
+}
+
+pub struct Batch {
+    pub rows: Vec<u64>,
+    /// For DPO, each chosen sequence is followed by its rejected one.
+    pub tokens: Tokens,
+    /// For each sequence, whether it is chosen or labelled desirable.
+    pub desirable: Vec<bool>,
+    /// For KTO's estimate of the KL term: each prompt with the completion before it.
+    pub mismatched: Option<Tokens>,
+}
+
+/// An endless run of micro-batches.
+pub struct Batches<'a> {
+    order: Vec<&'a Row>,
+    settings: &'a Settings,
+    sizes: Sizes,
+    pad: u32,
+}
+
+impl<'a> Batches<'a> {
+    pub fn new(rows: &'a [Row], settings: &'a Settings, sizes: Sizes, pad: Option<i64>) -> Result<Self> {
+        let longest = settings.max_length.unwrap_or(usize::MAX);
+        let is_supervised = |it: &Sequence| it.labels.iter().take(longest).skip(1).any(|&label| label != IGNORE_INDEX);
+        let kept = |row: &&Row| !settings.drop_empty || row.sequences.iter().any(is_supervised);
+        let mut order: Vec<_> = rows.iter().filter(kept).collect();
+        if order.is_empty() {
+            return Err(Error::Data(match rows {
+                [] => "it has no rows; give --data a file that has some".to_owned(),
+                _ => "no row has a supervised token, so drop_empty leaves none; check the labels and max_length".into(),
+            }));
+        }
+        if settings.order == Order::Balanced {
+            order = alternate(order);
+        }
+        let pad = pad.filter(|&id| (0..sizes.vocabulary as i64).contains(&id)).unwrap_or(0) as u32;
+        Ok(Self { order, settings, sizes, pad })
+    }
+
+    /// How many micro-batches there are before they repeat, at most.
+    pub fn period(&self) -> usize {
+        self.order.len()
+    }
+
+    /// How many steps it takes to reach all of these rows, leaving aside any that are dropped.
+    pub fn steps_to_reach(&self, numbers: &[u64]) -> usize {
+        let places = numbers.iter().filter_map(|&number| self.order.iter().position(|row| row.number == number));
+        places.max().map_or(0, |last| last / (self.settings.batch_size * self.settings.grad_accum) + 1)
+    }
+
+    pub fn of_step(&self, step: usize) -> Result<Vec<Batch>> {
+        let count = self.settings.grad_accum;
+        (0..count).map(|index| self.get(step % self.period() * count + index)).collect()
+    }
+
+    pub fn get(&self, index: usize) -> Result<Batch> {
+        let size = self.settings.batch_size;
+        let (mut rows, mut sequences, mut desirable) = (Vec::new(), Vec::new(), Vec::new());
+        for row in (0..size).map(|at| self.order[(index * size + at) % self.order.len()]) {
+            rows.push(row.number);
+            for (sequence, is_desirable) in self.examples(row)? {
+                self.check(sequence).map_err(|problem| Error::Data(format!("row {} {problem}", row.number)))?;
+                sequences.push(sequence);
+                desirable.push(is_desirable);
+            }
+        }
+        let mismatched = (self.settings.loss == Loss::Kto).then(|| {
+            let before = sequences.iter().cycle().skip(sequences.len() - 1);
+            let pairs: Vec<_> = sequences.iter().zip(before).map(|(one, other)| mismatch(one, other)).collect();
+            self.pad(&pairs.iter().collect::<Vec<_>>(), self.sizes.positions)
+        });
+        Ok(Batch { rows, tokens: self.pad(&sequences, None), desirable, mismatched })
+    }
+
+    /// The row's sequences as the loss takes them, each with whether it is desirable.
+    fn examples(&self, row: &'a Row) -> Result<Vec<(&'a Sequence, bool)>> {
+        let side = |side| row.sequences.iter().find(|sequence| sequence.side == side);
+        let pair = side(Side::Chosen).zip(side(Side::Rejected));
+        let wanted = match (self.settings.loss, pair, side(Side::Single), row.label) {
+            (Loss::CausalLm, None, Some(_), _) => return Ok(row.sequences.iter().map(|it| (it, true)).collect()),
+            (Loss::CausalLm, ..) => "causal-lm needs one text or one list of input_ids",
+            (_, Some((chosen, rejected)), ..) => return Ok(vec![(chosen, true), (rejected, false)]),
+            (Loss::Dpo, ..) => "dpo needs a chosen and a rejected sequence",
+            (_, _, Some(single), Some(label)) => return Ok(vec![(single, label)]),
+            _ => "KTO needs a completion with a true or false label, or a chosen and a rejected one",
+        };
+        let number = row.number;
+        Err(Error::Data(format!("row {number} does not fit the loss: {wanted}; fix its columns or use --set loss=...")))
+    }
+
+    fn check(&self, sequence: &Sequence) -> std::result::Result<(), String> {
+        let Sequence { input_ids, labels, attention_mask, .. } = sequence;
+        let (count, vocabulary) = (input_ids.len(), self.sizes.vocabulary);
+        for (name, values) in [("labels", Some(labels)), ("attention_mask values", attention_mask.as_ref())] {
+            if let Some(length) = values.map(Vec::len).filter(|&length| length != count) {
+                return Err(format!("has {count} ids and {length} {name}; make them the same length"));
+            }
+        }
+        let length = count.min(self.settings.max_length.unwrap_or(count));
+        let mut used = input_ids[..length].iter().chain(labels[..length].iter().filter(|&&id| id != IGNORE_INDEX));
+        if let Some(id) = used.find(|id| !(0..vocabulary as i64).contains(id)) {
+            return Err(format!("holds {id}, and the embedding has {vocabulary} rows; use this model's tokenizer"));
+        }
+        match self.sizes.positions.filter(|&most| length > most) {
+            Some(most) => Err(format!("has {length} tokens for {most} positions; use --set max_length={most}")),
+            None => Ok(()),
+        }
+    }
+
+    fn pad(&self, sequences: &[&Sequence], limit: Option<usize>) -> Tokens {
+        let longest = sequences.iter().map(|sequence| sequence.input_ids.len()).max();
+        let length = [longest, self.settings.max_length, limit].into_iter().flatten().min().unwrap_or(0).max(1);
+        // Ids were checked up to `max_length`. A mismatched pair can bring later ones forward.
+        let known = |id: &i64| u32::try_from(*id).ok().filter(|&id| (id as usize) < self.sizes.vocabulary);
+        let mut tokens = Tokens { length, ids: Vec::new(), attended: Vec::new(), targets: Vec::new() };
+        for (sequence, at) in sequences.iter().flat_map(|sequence| (0..length).map(move |at| (sequence, at))) {
+            let id = sequence.input_ids.get(at).and_then(known);
+            tokens.ids.push(id.unwrap_or(self.pad));
+            tokens.attended.push(id.is_some() && sequence.attention_mask.as_ref().is_none_or(|mask| mask[at] != 0));
+            tokens.targets.push(sequence.labels.get(at + 1).filter(|_| at + 1 < length).and_then(known));
+        }
+        tokens
+    }
+}
+
+/// Desirable and undesirable rows in turn. The smaller class repeats, so that every pair has both.
+fn alternate(rows: Vec<&Row>) -> Vec<&Row> {
+    let (good, bad): (Vec<&Row>, Vec<&Row>) = rows.iter().partition(|row| row.label == Some(true));
+    if good.is_empty() || bad.is_empty() {
+        return rows;
+    }
+    (0..good.len().max(bad.len())).flat_map(|at| [good[at % good.len()], bad[at % bad.len()]]).collect()
+}
+
+/// The prompt of `one` with the completion of `other`. A completion runs from the first label to the last.
+fn mismatch(one: &Sequence, other: &Sequence) -> Sequence {
+    let is_label = |label: &i64| *label != IGNORE_INDEX;
+    let prompt = ..one.labels.iter().position(is_label).unwrap_or(one.labels.len());
+    let end = other.labels.iter().rposition(is_label).map_or(0, |last| last + 1);
+    let completion = other.labels.iter().position(is_label).unwrap_or(0)..end;
+    let join = |one: &[i64], other: &[i64]| [&one[prompt], &other[completion.clone()]].concat();
+    Sequence {
+        side: Side::Single,
+        input_ids: join(&one.input_ids, &other.input_ids),
+        labels: join(&one.labels, &other.labels),
+        attention_mask: one.attention_mask.as_ref().map(|mask| [&mask[prompt], &vec![1; completion.len()]].concat()),
+    }
+}

@@ -1,0 +1,31 @@
+/// Why a replay could not be run. The variant says which input is at fault, so that the caller can name its file.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The model's `config.json`.
+    #[error("{0}")]
+    Config(String),
+    /// The model's tensors.
+    #[error("{0}")]
+    Weights(String),
+    /// The adapter's tensors or its config.
+    #[error("{0}")]
+    Adapter(String),
+    /// The training rows.
+    #[error("{0}")]
+    Data(String),
+    /// A value of the recipe.
+    #[error("{0}")]
+    Setting(String),
+    /// The run would not fit in memory.
+    #[error("{0}")]
+    Memory(String),
+    /// What [`Source::read`](crate::Source::read) reported.
+    #[error("{0}")]
+    Read(String),
+    /// candle refused an operation.
+    #[error("the device could not run the step: {0}")]
+    Device(#[from] candle_core::Error),
+}
+
+/// The result of anything in this crate.
+pub type Result<T> = std::result::Result<T, Error>;

@@ -1,0 +1,195 @@
+//! Makes modules from saved tensors, and decides each parameter's dtype and whether it trains.
+
+use ckpt_audit_sdk::{Value, text};
+
+use super::lora::{LoraSettings, is_named};
+use super::names::Names;
+use crate::ops::{Embedding, Linear, Lora, Matrix, Norm};
+use crate::parameters::{Kind, Parameter, ParameterId, Start};
+use crate::precision::Precision;
+use crate::settings::Settings;
+use crate::{Error, Result, SavedState, Subject, Weight};
+
+pub struct Builder<'a> {
+    settings: &'a Settings,
+    lora: LoraSettings<'a>,
+    weights: Names<'a>,
+    adapter: Names<'a>,
+    parameters: Vec<Parameter>,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(subject: &'a Subject, settings: &'a Settings) -> Result<Self> {
+        // A checkpoint of a whole wrapped model holds its adapter among the weights.
+        let (inside, weights): (Vec<_>, Vec<_>) = subject.weights.iter().partition(|it| it.name.contains(".lora_"));
+        let (config, adapter) = match &subject.adapter {
+            Some(adapter) => (&adapter.config, adapter.weights.iter().chain(inside).collect()),
+            None => (&Value::Null, inside),
+        };
+        let lora = LoraSettings::new(config, settings)?;
+        if !config.is_null() && !adapter.iter().any(|weight| weight.name.contains(".lora_")) {
+            return Err(Error::Adapter(
+                "it holds no LoRA tensors; replay the base model with --set lora_r=... to try a new adapter".to_owned(),
+            ));
+        }
+        Ok(Self { settings, lora, weights: Names::new(weights), adapter: Names::new(adapter), parameters: Vec::new() })
+    }
+
+    pub fn embedding(&mut self, site: &str, rows: usize, width: usize, padding: Option<u32>) -> Result<Embedding> {
+        if self.adapter.is_empty() && self.settings.lora_targets.iter().any(|target| is_named(site, target)) {
+            return Err(Error::Setting(format!(
+                "replay does not implement LoRA on an embedding ({site}); leave it out with --set lora_targets=..."
+            )));
+        }
+        let weight = self.parameter(&format!("{site}.weight"), &[rows, width], Kind::Matrix)?;
+        Ok(Embedding { site: site.to_owned(), weight, padding })
+    }
+
+    pub fn rms_norm(&mut self, site: &str, width: usize, eps: f64) -> Result<Norm> {
+        let weight = self.parameter(&format!("{site}.weight"), &[width], Kind::BiasOrNorm)?;
+        Ok(Norm { site: site.to_owned(), weight, bias: None, eps })
+    }
+
+    pub fn layer_norm(&mut self, site: &str, width: usize, eps: f64) -> Result<Norm> {
+        let norm = self.rms_norm(site, width, eps)?;
+        Ok(Norm { bias: Some(self.bias(site, width)?), ..norm })
+    }
+
+    pub fn linear(&mut self, site: &str, inputs: usize, outputs: usize, bias: bool) -> Result<Linear> {
+        let weight = self.parameter(&format!("{site}.weight"), &[outputs, inputs], Kind::Matrix)?;
+        let bias = bias.then(|| self.bias(site, outputs)).transpose()?;
+        self.adapt(Matrix { site: site.to_owned(), weight, bias, transposed: false }, inputs, outputs)
+    }
+
+    pub fn conv1d(&mut self, site: &str, inputs: usize, outputs: usize) -> Result<Linear> {
+        let weight = self.parameter(&format!("{site}.weight"), &[inputs, outputs], Kind::Matrix)?;
+        let bias = Some(self.bias(site, outputs)?);
+        self.adapt(Matrix { site: site.to_owned(), weight, bias, transposed: true }, inputs, outputs)
+    }
+
+    /// `lm_head`, which when `tied` shares the embedding's weight unless a peft adapter has its own copy.
+    pub fn head(&mut self, embedding: &Embedding, tied: bool) -> Result<Linear> {
+        const WEIGHT: &str = "lm_head.weight";
+        let shape = &self.parameters[embedding.weight].shape;
+        let (outputs, inputs) = (shape[0], shape[1]);
+        let has_copy = self.adapter.take(WEIGHT).map_err(Error::Adapter)?.is_some() && self.lora.has_config();
+        if !tied || has_copy {
+            return self.linear("lm_head", inputs, outputs, false);
+        }
+        self.weights.take(WEIGHT).map_err(Error::Weights)?;
+        let base = Matrix { site: "lm_head".to_owned(), weight: embedding.weight, bias: None, transposed: false };
+        self.adapt(base, inputs, outputs)
+    }
+
+    /// The parameters, and notes on what was assumed or left out.
+    pub fn finish(self) -> Result<(Vec<Parameter>, Vec<String>)> {
+        if let unused @ [_, ..] = self.adapter.left().as_slice() {
+            return Err(Error::Adapter(format!(
+                "replay has no place in the model for {}; check that --base is the model it was trained on",
+                text::fold_names(unused)
+            )));
+        }
+        if !self.parameters.iter().any(|parameter| parameter.trains) {
+            return Err(Error::Setting(format!(
+                "lora_targets={} names no linear module, so nothing would train; choose with --set lora_targets=...",
+                self.settings.lora_targets.join(",")
+            )));
+        }
+        let mut notes = Vec::new();
+        if let unused @ [_, ..] = self.weights.left().as_slice() {
+            notes.push(format!("config.json has no place for {}, which replay left out", text::fold_names(unused)));
+        }
+        if self.lora.alpha().is_none() && self.parameters.iter().any(|parameter| parameter.kind == Kind::LoraA) {
+            notes.push("no lora_alpha was found, so replay took peft's default of 8".to_owned());
+        }
+        Ok((self.parameters, notes))
+    }
+
+    fn bias(&mut self, site: &str, width: usize) -> Result<ParameterId> {
+        self.parameter(&format!("{site}.bias"), &[width], Kind::BiasOrNorm)
+    }
+
+    fn parameter(&mut self, name: &str, shape: &[usize], kind: Kind) -> Result<ParameterId> {
+        let in_base = self.weights.take(name).map_err(Error::Weights)?;
+        if let Some(weight) = self.adapter.take(name).map_err(Error::Adapter)? {
+            let trains = self.lora.trains_whole(name);
+            let dtype = self.settings.trainable_dtype.filter(|_| trains).or(self.settings.dtype);
+            return self.push_saved(name, shape, kind, weight, dtype, trains).map_err(Error::Adapter);
+        }
+        let weight = in_base.ok_or_else(|| {
+            Error::Weights(format!("config.json calls for {name}, which is not there; check that they belong together"))
+        })?;
+        let trains = self.adapter.is_empty() && !self.lora.is_planned() && !weight.state.is_left_out;
+        let dtype = self.settings.trainable_dtype.filter(|_| trains).or(self.settings.dtype);
+        self.push_saved(name, shape, kind, weight, dtype, trains).map_err(Error::Weights)
+    }
+
+    /// Wraps a matrix in its saved or planned LoRA, if it has one.
+    fn adapt(&mut self, base: Matrix, inputs: usize, outputs: usize) -> Result<Linear> {
+        let sites = ["lora_A", "lora_B"].map(|half| format!("{}.{half}", base.site));
+        let [name_a, name_b] = sites.each_ref().map(|site| format!("{site}.weight"));
+        let [saved_a, saved_b] = [&name_a, &name_b].map(|name| self.adapter.take(name).map_err(Error::Adapter));
+        let planned = self.lora.planned_rank(&base.site).filter(|_| self.adapter.is_empty());
+        let (rank, a, b) = match (saved_a?, saved_b?, planned) {
+            (None, None, None) => return Ok(Linear { base, lora: None }),
+            (None, None, Some(rank)) => {
+                let a = self.push_new(name_a, [rank, inputs], Kind::LoraA, Start::Random);
+                (rank, a, self.push_new(name_b, [outputs, rank], Kind::LoraB, Start::Zeros))
+            }
+            (Some(a), Some(b), _) => {
+                let rank = a.stored.shape.first().map_or(1, |&rank| rank.max(1) as usize);
+                let dtype = self.settings.trainable_dtype;
+                let a = self.push_saved(&name_a, &[rank, inputs], Kind::LoraA, a, dtype, true);
+                let b = self.push_saved(&name_b, &[outputs, rank], Kind::LoraB, b, dtype, true);
+                (rank, a.map_err(Error::Adapter)?, b.map_err(Error::Adapter)?)
+            }
+            _ => return Err(Error::Adapter(format!("it has only one of {name_a} and {name_b}; save it again"))),
+        };
+        let [site_a, site_b] = sites;
+        let matrix = |site, weight| Matrix { site, weight, bias: None, transposed: false };
+        let lora = Lora { a: matrix(site_a, a), b: matrix(site_b, b), scale: self.lora.scale(&base.site, rank) };
+        Ok(Linear { base, lora: Some(lora) })
+    }
+
+    fn push_new(&mut self, name: String, shape: [usize; 2], kind: Kind, start: Start) -> ParameterId {
+        let precision = self.settings.trainable_dtype.unwrap_or(Precision::F32);
+        let saved = SavedState::default();
+        self.parameters.push(Parameter { name, shape: shape.into(), kind, start, precision, trains: true, saved });
+        self.parameters.len() - 1
+    }
+
+    fn push_saved(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        kind: Kind,
+        Weight { stored, state, .. }: &Weight,
+        dtype: Option<Precision>,
+        trains: bool,
+    ) -> std::result::Result<ParameterId, String> {
+        let moments = [&state.first_moment, &state.second_moment].into_iter().flatten().filter(|_| trains);
+        for (what, tensor) in moments.map(|moment| ("the saved optimizer state of ", moment)).chain([("", stored)]) {
+            if !tensor.shape.iter().copied().eq(shape.iter().map(|&size| size as u64)) {
+                let found = &tensor.shape;
+                return Err(format!(
+                    "{what}{name} is {found:?} where config.json calls for {shape:?}; check that they belong together"
+                ));
+            } else if Precision::of(tensor.dtype).is_none() {
+                return Err(format!(
+                    "{what}{name} is {}, which replay does not implement; replay an unquantized copy",
+                    tensor.dtype
+                ));
+            }
+        }
+        self.parameters.push(Parameter {
+            name: name.to_owned(),
+            shape: shape.to_vec(),
+            kind,
+            start: Start::Stored(stored.clone()),
+            precision: dtype.or(Precision::of(stored.dtype)).unwrap_or(Precision::F32),
+            trains,
+            saved: state.clone(),
+        });
+        Ok(self.parameters.len() - 1)
+    }
+}

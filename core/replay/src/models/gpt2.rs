@@ -1,0 +1,102 @@
+//! GPT-2: learned positions, layer norms, and `Conv1D` in place of linear layers.
+
+use super::{Architecture, Builder, Config, Sizes};
+use crate::ops::{Activation, Attention, Embedding, Linear, Norm};
+use crate::tape::{Forward, Var};
+use crate::{Error, Result};
+
+struct Gpt2 {
+    sizes: Sizes,
+    head_size: usize,
+    activation: Activation,
+    tokens: Embedding,
+    positions: Embedding,
+    blocks: Vec<Block>,
+    norm: Norm,
+    head: Linear,
+}
+
+struct Block {
+    site: String,
+    attention_norm: Norm,
+    qkv: Linear,
+    attention: Attention,
+    output: Linear,
+    mlp_norm: Norm,
+    up: Linear,
+    down: Linear,
+}
+
+pub fn build(config: Config, builder: &mut Builder) -> Result<Box<dyn Architecture>> {
+    let (hidden, heads) = (config.size("n_embd")?, config.size("n_head")?);
+    let (vocabulary, longest) = (config.size("vocab_size")?, config.size("n_positions")?);
+    if !hidden.is_multiple_of(heads) {
+        return Err(Error::Config(format!("n_embd={hidden} does not divide into {heads} heads; check n_head")));
+    }
+    let (head_size, inner) = (hidden / heads, config.optional_size("n_inner")?.unwrap_or(4 * hidden));
+    let eps = config.optional_number("layer_norm_epsilon")?.unwrap_or(1e-5);
+    let activation = config.activation("activation_function", Activation::GeluNew)?;
+    let scale = if config.flag("scale_attn_weights", true)? { (head_size as f64).powf(-0.5) } else { 1.0 };
+    let scales_by_layer = config.flag("scale_attn_by_inverse_layer_idx", false)?;
+    let upcasts = config.flag("reorder_and_upcast_attn", false)?;
+
+    let tokens = builder.embedding("transformer.wte", vocabulary, hidden, None)?;
+    let positions = builder.embedding("transformer.wpe", longest, hidden, None)?;
+    let block = |index: usize| {
+        let site = format!("transformer.h.{index}");
+        let at = |name: &str| format!("{site}.{name}");
+        let scale = if scales_by_layer { scale / (index + 1) as f64 } else { scale } as f32;
+        Ok(Block {
+            attention_norm: builder.layer_norm(&at("ln_1"), hidden, eps)?,
+            qkv: builder.conv1d(&at("attn.c_attn"), hidden, 3 * hidden)?,
+            attention: Attention { site: at("attn"), scale, window: None, upcasts },
+            output: builder.conv1d(&at("attn.c_proj"), hidden, hidden)?,
+            mlp_norm: builder.layer_norm(&at("ln_2"), hidden, eps)?,
+            up: builder.conv1d(&at("mlp.c_fc"), hidden, inner)?,
+            down: builder.conv1d(&at("mlp.c_proj"), inner, hidden)?,
+            site,
+        })
+    };
+    let blocks: Vec<_> = (0..config.size("n_layer")?).map(block).collect::<Result<_>>()?;
+    let norm = builder.layer_norm("transformer.ln_f", hidden, eps)?;
+    let head = builder.head(&tokens, config.flag("tie_word_embeddings", true)?)?;
+    let sizes = Sizes { vocabulary, layers: blocks.len(), hidden, inner, group: 1, positions: Some(longest) };
+    Ok(Box::new(Gpt2 { sizes, head_size, activation, tokens, positions, blocks, norm, head }))
+}
+
+impl Architecture for Gpt2 {
+    fn sizes(&self) -> Sizes {
+        self.sizes
+    }
+
+    fn embed(&self, pass: &mut Forward) -> Result<Var> {
+        let places: Vec<_> = (0..pass.tokens.length as u32).cycle().take(pass.tokens.ids.len()).collect();
+        let tokens = pass.embed(&self.tokens, &pass.tokens.ids)?;
+        let positions = pass.embed(&self.positions, &places)?;
+        pass.add("transformer", &tokens, &positions)
+    }
+
+    fn layer(&self, index: usize, pass: &mut Forward, hidden: &Var) -> Result<Var> {
+        let block = &self.blocks[index];
+        let x = pass.norm(&block.attention_norm, hidden)?;
+        let qkv = pass.linear(&block.qkv, &x)?;
+        let [queries, keys, values] = [0, 1, 2].map(|part| {
+            let columns = pass.columns(&block.attention.site, &qkv, part, 3)?;
+            pass.split_heads(&block.attention.site, &columns, self.head_size)
+        });
+        let attended = pass.attend(&block.attention, [&queries?, &keys?, &values?], hidden.slot.precision)?;
+        let attended = pass.linear(&block.output, &attended)?;
+        let hidden = pass.add(&block.site, hidden, &attended)?;
+
+        let x = pass.norm(&block.mlp_norm, &hidden)?;
+        let x = pass.linear(&block.up, &x)?;
+        let x = pass.activate(&format!("{}.mlp.act", block.site), self.activation, &x)?;
+        let x = pass.linear(&block.down, &x)?;
+        pass.add(&block.site, &hidden, &x)
+    }
+
+    fn head(&self, pass: &mut Forward, hidden: &Var) -> Result<Var> {
+        let hidden = pass.norm(&self.norm, hidden)?;
+        pass.linear(&self.head, &hidden)
+    }
+}

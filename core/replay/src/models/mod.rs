@@ -1,0 +1,91 @@
+//! Architectures. To add one, write a file that builds an [`Architecture`], and list it in [`KNOWN`].
+
+mod builder;
+mod config;
+mod decoder;
+mod gpt2;
+mod llama;
+mod lora;
+mod mistral;
+mod names;
+mod qwen;
+mod rope_scaling;
+
+use builder::Builder;
+use config::Config;
+
+use crate::parameters::{Kind, Parameter};
+use crate::settings::Settings;
+use crate::tape::{Forward, Var};
+use crate::{Error, Result, Subject};
+
+type Build = fn(Config, &mut Builder) -> Result<Box<dyn Architecture>>;
+
+/// By `model_type`.
+const KNOWN: &[(&str, Build)] = &[
+    ("llama", llama::build),
+    ("mistral", mistral::build),
+    ("qwen2", qwen::build_qwen2),
+    ("qwen3", qwen::build_qwen3),
+    ("gpt2", gpt2::build),
+];
+
+/// A causal language model, in stages that can each be run again for the backward pass.
+pub trait Architecture {
+    fn sizes(&self) -> Sizes;
+    fn embed(&self, pass: &mut Forward) -> Result<Var>;
+    fn layer(&self, index: usize, pass: &mut Forward, hidden: &Var) -> Result<Var>;
+    /// The logits.
+    fn head(&self, pass: &mut Forward, hidden: &Var) -> Result<Var>;
+}
+
+#[derive(Clone, Copy)]
+pub struct Sizes {
+    pub vocabulary: usize,
+    pub layers: usize,
+    pub hidden: usize,
+    /// The width inside the MLP.
+    pub inner: usize,
+    /// How many query heads share a key head.
+    pub group: usize,
+    /// The longest sequence, where positions are a table.
+    pub positions: Option<usize>,
+}
+
+/// An architecture with its parameters found, and none of them read yet.
+pub struct Model {
+    pub architecture: Box<dyn Architecture>,
+    /// The first is the token embedding.
+    pub parameters: Vec<Parameter>,
+    pub notes: Vec<String>,
+}
+
+impl Model {
+    pub fn new(subject: &Subject, settings: &Settings) -> Result<Self> {
+        let config = Config(&subject.config);
+        let known = || KNOWN.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
+        let Some(model_type) = subject.config.get("model_type").as_str() else {
+            return Err(Error::Config(format!("it has no model_type; replay needs one of {}", known())));
+        };
+        let Some((_, build)) = KNOWN.iter().find(|(name, _)| *name == model_type) else {
+            return Err(Error::Config(format!(
+                "replay does not implement the architecture {model_type}, only {}; \
+                 `audit` without `replay` still checks the files",
+                known()
+            )));
+        };
+        config.refuse_other_models()?;
+        let mut builder = Builder::new(subject, settings)?;
+        let architecture = build(config, &mut builder)?;
+        let (parameters, notes) = builder.finish()?;
+        Ok(Self { architecture, parameters, notes })
+    }
+
+    pub fn trainable(&self) -> impl Iterator<Item = &Parameter> {
+        self.parameters.iter().filter(|parameter| parameter.trains)
+    }
+
+    pub fn has_adapter(&self) -> bool {
+        self.parameters.iter().any(|parameter| parameter.kind == Kind::LoraA)
+    }
+}

@@ -1,0 +1,177 @@
+//! Unscaling, clipping and the optimizer's step.
+
+mod adam;
+mod sgd;
+
+use candle_core::Tensor;
+use ckpt_audit_sdk::text::{self, percent};
+
+use crate::kernel::{self, Formula, Real, formula};
+use crate::parameters::{Kind, Parameter, ParameterId, Parameters};
+use crate::precision::Precision;
+use crate::settings::{Optimizer, Settings};
+use crate::tape::Gradients;
+use crate::watch::{Tally, Watch, magnitude};
+use crate::{Phase, Result, SavedState, Step};
+
+/// What happens to a gradient between the backward pass and the optimizer.
+#[derive(Clone, Copy)]
+pub struct Prepare {
+    unscale: f32,
+    clip: f32,
+    precision: Precision,
+}
+
+impl Prepare {
+    #[inline(always)]
+    fn apply<R: Real>(self, gradient: R) -> R {
+        ((gradient * self.unscale).round(self.precision) * self.clip).round(self.precision)
+    }
+}
+
+formula! { PreparedSquare { prepare: Prepare } (gradient) -> 1 {
+    let gradient = prepare.apply(gradient);
+    [gradient * gradient]
+} }
+
+/// How many of one parameter's elements met each fate.
+#[derive(Default)]
+pub struct Counts {
+    updates: f64,
+    rounded_away: f64,
+    bad_weights: f64,
+    bad_state: f64,
+    zero_denominators: f64,
+    with_momentum: f64,
+    second_lost: f64,
+}
+
+/// What may differ from one parameter group to the next.
+#[derive(Clone, Copy)]
+pub struct Group {
+    lr: f64,
+    decay: f64,
+}
+
+struct State {
+    /// One moment for SGD, and two for Adam.
+    moments: Vec<Tensor>,
+    steps: u64,
+}
+
+pub struct Stepper<'a> {
+    settings: &'a Settings,
+    parameters: &'a Parameters<'a>,
+    /// By parameter; made at its first step.
+    states: Vec<Option<State>>,
+}
+
+/// Whether the saved state is that of this kind of optimizer.
+pub fn resumes(settings: &Settings, saved: &SavedState) -> bool {
+    saved.first_moment.is_some() && saved.second_moment.is_some() == (settings.optimizer != Optimizer::Sgd)
+}
+
+impl<'a> Stepper<'a> {
+    pub fn new(settings: &'a Settings, parameters: &'a Parameters<'a>) -> Self {
+        Self { settings, parameters, states: parameters.list.iter().map(|_| None).collect() }
+    }
+
+    /// The norm of all gradients once `scale` is divided out.
+    pub fn norm(&self, gradients: &Gradients, scale: f64) -> Result<f64> {
+        let mut squares = 0.0;
+        for (id, gradient) in gradients.iter().enumerate() {
+            if let Some(gradient) = gradient {
+                squares += PreparedSquare { prepare: self.prepare(id, scale, 1.0) }.sum([gradient])?[0];
+            }
+        }
+        Ok(squares.sqrt())
+    }
+
+    /// Updates the weights in place, and fills in what `step` says of that. It already holds the gradients' norm.
+    pub fn step(&mut self, mut gradients: Gradients, scale: f64, step: &mut Step, watch: &mut Watch) -> Result<()> {
+        let (settings, parameters) = (self.settings, self.parameters);
+        let clip = self.clip(step.grad_norm.0);
+        let (mut rounded_away, mut non_finite) = (Tally::default(), Tally::default());
+        for (id, weight) in parameters.trainable() {
+            let Some(gradient) = gradients[id].take() else { continue };
+            let (parameter, prepare) = (&parameters.list[id], self.prepare(id, scale, clip));
+            let mut state = self.states[id].take().map_or_else(|| self.first_state(id), Ok)?;
+            state.steps += 1;
+            let group = self.group(parameter);
+            let counts = match state.moments.as_slice() {
+                [first, second] => {
+                    adam::step(settings, group, state.steps, prepare, [weight, first, second, &gradient])
+                }
+                moments => sgd::step(settings, group, prepare, [weight, &moments[0], &gradient]),
+            }?;
+            rounded_away.add(counts.rounded_away, counts.updates);
+            non_finite.add(counts.bad_weights, parameter.count() as f64);
+            let lost = Tally { hit: counts.second_lost, of: counts.with_momentum }.share();
+            step.second_moments_lost = step.second_moments_lost.max(lost);
+
+            if counts.bad_weights + counts.bad_state > 0.0 && watch.fault.is_none() {
+                let mut trail = Vec::new();
+                let moments = ["first moment", "second moment"].into_iter().zip(&state.moments);
+                for (what, tensor) in [("gradient", &gradient)].into_iter().chain(moments) {
+                    let peak = kernel::peak(tensor)?;
+                    trail.push(magnitude(Phase::Optimizer, &parameter.name, what, peak, prepare.precision));
+                }
+                watch.set_trail(trail);
+                watch.fail(Phase::Optimizer, &parameter.name, self.explain(id, &counts)?);
+            }
+            // Without momentum SGD keeps nothing, and its buffer was only scratch space.
+            self.states[id] = (settings.optimizer != Optimizer::Sgd || settings.momentum > 0.0).then_some(state);
+        }
+        (step.updates_rounded_away, step.weights_non_finite) = (rounded_away.share(), non_finite.share());
+        Ok(())
+    }
+
+    fn prepare(&self, id: ParameterId, scale: f64, clip: f32) -> Prepare {
+        Prepare { unscale: scale.recip() as f32, clip, precision: self.parameters.optimizer_precision(id) }
+    }
+
+    /// The factor that `clip_grad_norm_` applies. It works in the gradients' dtype, and keeps NaN.
+    fn clip(&self, norm: f64) -> f32 {
+        let precisions = self.parameters.trainable().map(|(id, _)| self.parameters.optimizer_precision(id));
+        let precision = precisions.reduce(Precision::promote).unwrap_or(Precision::F32);
+        let Some(most) = self.settings.max_grad_norm else { return 1.0 };
+        let factor = precision.round(most as f32 / precision.round(precision.round(norm as f32) + 1e-6));
+        if factor > 1.0 { 1.0 } else { factor }
+    }
+
+    fn group(&self, parameter: &Parameter) -> Group {
+        let spared = self.settings.spares_norms && parameter.kind == Kind::BiasOrNorm;
+        Group {
+            lr: self.settings.lr * parameter.saved.rate_share.unwrap_or(1.0),
+            decay: if parameter.saved.decays.unwrap_or(!spared) { self.settings.weight_decay } else { 0.0 },
+        }
+    }
+
+    fn first_state(&self, id: ParameterId) -> Result<State> {
+        let (saved, fresh) = (&self.parameters.list[id].saved, SavedState::default());
+        let saved = if resumes(self.settings, saved) { saved } else { &fresh };
+        let mut moments = vec![self.parameters.state(id, saved.first_moment.as_ref())?];
+        if self.settings.optimizer != Optimizer::Sgd {
+            moments.push(self.parameters.state(id, saved.second_moment.as_ref())?);
+        }
+        Ok(State { moments, steps: saved.step })
+    }
+
+    fn explain(&self, id: ParameterId, counts: &Counts) -> Result<String> {
+        let share = |count: f64| percent(count / self.parameters.list[id].count() as f64);
+        let dtype = self.parameters.optimizer_precision(id).name();
+        for moment in self.first_state(id)?.moments {
+            if !kernel::peak(&moment)?.is_finite() {
+                return Ok(format!("its saved optimizer state is already NaN or infinite in {dtype}"));
+            }
+        }
+        Ok(if counts.zero_denominators > 0.0 {
+            let (share, eps) = (share(counts.zero_denominators), text::number(self.settings.eps));
+            format!("{share} of its updates divide by zero: their second moment and eps = {eps} are both 0 in {dtype}")
+        } else if counts.bad_state > 0.0 {
+            format!("{} of its optimizer state overflowed {dtype}", share(counts.bad_state))
+        } else {
+            format!("the update made {} of it NaN or infinite in {dtype}", share(counts.bad_weights))
+        })
+    }
+}

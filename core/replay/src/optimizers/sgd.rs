@@ -1,0 +1,29 @@
+//! SGD with momentum and weight decay, operation by operation as in `torch.optim`.
+
+use candle_core::Tensor;
+
+use super::{Counts, Group, Prepare};
+use crate::Result;
+use crate::kernel::{Formula, formula};
+use crate::precision::Precision;
+use crate::settings::Settings;
+
+formula! {
+    Sgd { prepare: Prepare, between: Precision, decay: f32, momentum: f32, lr: f32 } (weight, velocity, gradient) -> 6 {
+        let gradient = (prepare.apply(gradient) + weight * decay).round(between);
+        let velocity = ((velocity * momentum).round(between) + gradient).round(between);
+        let update = velocity * lr;
+        let (updated, velocity) = ((weight - update).round(prepare.precision), velocity.round(prepare.precision));
+        let has_update = update.is_non_zero();
+        [updated, velocity, has_update, has_update * updated.equals(weight), updated.is_non_finite(), velocity.is_non_finite()]
+    }
+}
+
+/// Takes a step on `[weight, momentum buffer, gradient]`.
+pub fn step(settings: &Settings, group: Group, prepare: Prepare, tensors: [&Tensor; 3]) -> Result<Counts> {
+    let between = if settings.fused { Precision::F32 } else { prepare.precision };
+    let sgd =
+        Sgd { prepare, between, decay: group.decay as f32, momentum: settings.momentum as f32, lr: group.lr as f32 };
+    let [_, _, updates, rounded_away, bad_weights, bad_state] = sgd.update::<2>(tensors)?;
+    Ok(Counts { updates, rounded_away, bad_weights, bad_state, ..Counts::default() })
+}

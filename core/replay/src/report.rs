@@ -1,0 +1,231 @@
+//! What a replay found, in the shape of its JSON.
+
+use std::fmt;
+
+use ckpt_audit_sdk::{Recipe, Setting, Source, Value};
+use serde::{Serialize, Serializer};
+
+/// A float that strict JSON can hold: when not finite it is written as `"nan"`, `"inf"` or `"-inf"`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Number(pub f64);
+
+impl Serialize for Number {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if self.0.is_finite() {
+            serializer.serialize_f64(self.0)
+        } else {
+            serializer.serialize_str(&self.0.to_string().to_lowercase())
+        }
+    }
+}
+
+/// Settings by their `--set` keys. Displayed as `dtype=float32 autocast=bfloat16`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Assignments(pub Vec<(String, Value)>);
+
+impl Assignments {
+    /// The recipe with these settings in place of its own.
+    pub fn applied_to(&self, recipe: &Recipe) -> Recipe {
+        let mut recipe = recipe.clone();
+        for (key, value) in &self.0 {
+            let mut setting = Setting::default();
+            (setting.key, setting.value, setting.source) = (key.clone(), value.clone(), Source::CommandLine);
+            recipe.settings.retain(|setting| setting.key != *key);
+            recipe.settings.push(setting);
+        }
+        recipe
+    }
+
+    /// The value for `key`, or `Null`.
+    pub fn get(&self, key: &str) -> &Value {
+        self.0.iter().rfind(|(name, _)| name == key).map_or(&Value::Null, |(_, value)| value)
+    }
+}
+
+impl<K: Into<String>> FromIterator<(K, Value)> for Assignments {
+    fn from_iter<T: IntoIterator<Item = (K, Value)>>(entries: T) -> Self {
+        Self(entries.into_iter().map(|(key, value)| (key.into(), value)).collect())
+    }
+}
+
+impl fmt::Display for Assignments {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" "))
+    }
+}
+
+impl Serialize for Assignments {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(key, value)| (key, Json(value))))
+    }
+}
+
+struct Json<'a>(&'a Value);
+
+impl Serialize for Json<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Value::Null => serializer.serialize_none(),
+            Value::Bool(flag) => flag.serialize(serializer),
+            Value::Int(integer) => integer.serialize(serializer),
+            Value::Float(number) => Number(*number).serialize(serializer),
+            Value::List(items) => serializer.collect_seq(items.iter().map(Json)),
+            other => serializer.collect_str(other),
+        }
+    }
+}
+
+/// Some training steps under one recipe.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Run {
+    /// The settings that were in effect, defaults included.
+    pub settings: Assignments,
+    /// The steps, from 0.
+    pub steps: Vec<Step>,
+    /// The loss of one more forward pass on the last micro-batch.
+    pub loss_after: Number,
+    /// Where it broke, if it did.
+    pub first_non_finite: Option<Fault>,
+    /// The modules whose outputs and gradients came nearest to the end of their range, nearest first.
+    pub closest_to_overflow: Vec<Magnitude>,
+    /// The numbers of the rows that were run, in order and once each.
+    pub rows: Vec<u64>,
+    /// How many parameters the model has, as tensors.
+    pub tensors: usize,
+    /// How many of them train.
+    pub trainable_tensors: usize,
+    /// What a trainer would hold for weights, gradients and optimizer state. Activations come on top.
+    pub training_bytes: u64,
+    /// Where the replay had to assume something, or differs from real training.
+    pub notes: Vec<String>,
+}
+
+/// One optimizer step. Shares run from 0 to 1.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Step {
+    /// The loss over its micro-batches.
+    pub loss: Number,
+    /// The gradients' norm, unscaled and before clipping.
+    pub grad_norm: Number,
+    /// The loss scale, if any, after backing off.
+    pub loss_scale: Option<Number>,
+    /// The share of the weights' gradients that were not 0 until they were rounded.
+    pub gradients_underflowed: f64,
+    /// The same for the gradients that flow between modules.
+    pub activation_gradients_underflowed: f64,
+    /// The share of the weights with an update that stayed as they were.
+    pub updates_rounded_away: f64,
+    /// In the worst tensor, the share of second moments stored as 0 beside a first moment that is not.
+    pub second_moments_lost: f64,
+    /// The share of the trainable weights that are NaN or infinite afterwards.
+    pub weights_non_finite: f64,
+}
+
+/// A part of a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum Phase {
+    Forward,
+    Loss,
+    Backward,
+    Optimizer,
+}
+
+impl Phase {
+    /// Its name in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Forward => "forward",
+            Self::Loss => "loss",
+            Self::Backward => "backward",
+            Self::Optimizer => "optimizer",
+        }
+    }
+}
+
+/// The first NaN or infinity.
+#[derive(Clone, Debug, Serialize)]
+pub struct Fault {
+    /// Counted from 0. The pass that gives `loss_after` counts as the start of the next step.
+    pub step: usize,
+    /// The part of the step.
+    pub phase: Phase,
+    /// The PyTorch name of the module or parameter that produced it, or `loss`.
+    pub site: String,
+    /// What happened there, as a sentence.
+    pub cause: String,
+    /// The rows being run.
+    pub rows: Vec<u64>,
+    /// The magnitudes just before it, oldest first.
+    pub lead_up: Vec<Magnitude>,
+}
+
+/// The greatest magnitude in one tensor, before it was rounded.
+#[derive(Clone, Debug, Serialize)]
+pub struct Magnitude {
+    /// The module or parameter.
+    pub site: String,
+    /// Which of its tensors: `output`, `scores`, `gradient`.
+    pub what: &'static str,
+    /// The part of the step.
+    pub phase: Phase,
+    /// The magnitude.
+    pub peak: Number,
+    /// The dtype that PyTorch holds it in.
+    pub dtype: &'static str,
+    /// The magnitude over the greatest value of that dtype.
+    pub share_of_range: Number,
+}
+
+/// What a change is worth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    /// Something is not finite.
+    Fails,
+    /// It is finite, but does not update the weights as float32 would.
+    Drifts,
+    /// It is finite and updates the weights as float32 would.
+    Confirmed,
+}
+
+impl Verdict {
+    /// Its name in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fails => "fails",
+            Self::Drifts => "drifts",
+            Self::Confirmed => "confirmed",
+        }
+    }
+}
+
+/// A run with some settings changed, and the verdict on it.
+#[derive(Clone, Debug, Serialize)]
+pub struct Fix {
+    /// The settings that differ from the baseline's.
+    pub change: Assignments,
+    /// The verdict.
+    pub verdict: Verdict,
+    /// Why, in a few words: `657x too large`.
+    pub reason: String,
+    /// The norm of its update over that of the float32 reference. For a new LoRA, the worse of A and B.
+    pub update_ratio: Option<Number>,
+    /// The cosine between the two updates.
+    pub update_cosine: Option<Number>,
+    /// What to write in the trainer. Left empty for the caller, who knows the user's files.
+    pub how_to_apply: Vec<String>,
+    /// The run itself.
+    #[serde(flatten)]
+    pub run: Run,
+}
+
+/// The fixes that were tried for a failed run.
+#[derive(Clone, Debug, Default)]
+pub struct Search {
+    /// In the order tried. Only the last can be confirmed.
+    pub fixes: Vec<Fix>,
+    /// Changes that could not be run, each with the reason.
+    pub untried: Vec<(Assignments, String)>,
+}

@@ -1,0 +1,232 @@
+//! A recipe, checked and with PyTorch's defaults filled in.
+
+use ckpt_audit_sdk::{Recipe, Side, Value};
+
+use crate::losses::Loss;
+use crate::precision::Precision;
+use crate::{Assignments, Error, Result, Row};
+
+/// More rows a step than this is a typing mistake, and would exhaust memory before the estimate could say so.
+const MOST_ROWS_A_STEP: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LossScale {
+    None,
+    Dynamic,
+    Fixed(f64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Optimizer {
+    AdamW,
+    Adam,
+    Sgd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    File,
+    Shuffled,
+    Balanced,
+}
+
+/// The frameworks that do not decay biases and norms.
+const SPARING: [&str; 5] = ["transformers", "trl", "axolotl", "llama-factory", "openrlhf"];
+const OPTIMIZERS: &[(&str, Optimizer)] =
+    &[("adamw", Optimizer::AdamW), ("adam", Optimizer::Adam), ("sgd", Optimizer::Sgd)];
+const ORDERS: &[(&str, Order)] = &[("file", Order::File), ("shuffled", Order::Shuffled), ("balanced", Order::Balanced)];
+const ATTENTIONS: &[(&str, bool)] = &[("sdpa", false), ("eager", true)];
+const REDUCTIONS: &[(&str, bool)] = &[("micro-batch", false), ("step", true)];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    /// `None` keeps each tensor as stored.
+    pub dtype: Option<Precision>,
+    pub trainable_dtype: Option<Precision>,
+    pub autocast: Option<Precision>,
+    pub loss_scale: LossScale,
+    pub master_weights: bool,
+    pub optimizer: Optimizer,
+    pub fused: bool,
+    pub lr: f64,
+    pub eps: f64,
+    pub betas: (f64, f64),
+    pub weight_decay: f64,
+    /// Whether biases and norms are spared weight decay, as a Trainer spares them.
+    pub spares_norms: bool,
+    pub momentum: f64,
+    pub max_grad_norm: Option<f64>,
+    pub loss: Loss,
+    pub beta: f64,
+    pub eager_attention: bool,
+    pub batch_size: usize,
+    pub grad_accum: usize,
+    pub max_length: Option<usize>,
+    pub order: Order,
+    /// Whether the loss is divided by the whole step's token count.
+    pub reduces_by_step: bool,
+    pub drop_empty: bool,
+    pub lora_r: Option<usize>,
+    pub lora_alpha: Option<f64>,
+    pub lora_targets: Vec<String>,
+}
+
+impl Settings {
+    pub fn new(recipe: &Recipe, rows: &[Row]) -> Result<Self> {
+        let read = Reader(recipe);
+        read.choice("quantize", &[("none", ())])?;
+        let optimizer = read.choice("optimizer", OPTIMIZERS)?.unwrap_or(Optimizer::AdamW);
+        let default_decay = if optimizer == Optimizer::AdamW { 0.01 } else { 0.0 };
+        let settings = Self {
+            dtype: read.precision("dtype")?,
+            trainable_dtype: read.precision("trainable_dtype")?,
+            autocast: read.precision("autocast")?.filter(|&precision| precision != Precision::F32),
+            loss_scale: read.loss_scale()?,
+            master_weights: recipe.flag("master_weights"),
+            optimizer,
+            fused: recipe.flag("fused"),
+            lr: read.number("lr")?.unwrap_or(1e-3),
+            eps: read.number("eps")?.unwrap_or(1e-8),
+            betas: read.betas()?,
+            weight_decay: read.number("weight_decay")?.unwrap_or(default_decay),
+            spares_norms: SPARING.iter().any(|name| recipe.is("framework", name)),
+            momentum: read.number("momentum")?.unwrap_or(0.0),
+            max_grad_norm: read.number("max_grad_norm")?.filter(|&norm| norm > 0.0),
+            loss: read.choice("loss", Loss::NAMES)?.unwrap_or_else(|| loss_for(rows)),
+            beta: read.number("beta")?.unwrap_or(0.1),
+            eager_attention: read.choice("attention", ATTENTIONS)?.unwrap_or(false),
+            batch_size: read.count("batch_size")?.unwrap_or(1),
+            grad_accum: read.count("grad_accum")?.unwrap_or(1),
+            max_length: read.count("max_length")?,
+            order: read.choice("order", ORDERS)?.unwrap_or(Order::File),
+            reduces_by_step: read.choice("loss_reduction", REDUCTIONS)?.unwrap_or(false),
+            drop_empty: recipe.flag("drop_empty"),
+            lora_r: read.count("lora_r")?,
+            lora_alpha: read.number("lora_alpha")?,
+            lora_targets: recipe.value("lora_targets").items().iter().map(Value::to_string).collect(),
+        };
+        if settings.batch_size.saturating_mul(settings.grad_accum) > MOST_ROWS_A_STEP {
+            return Err(Error::Setting(format!(
+                "batch_size times grad_accum is over the limit of {MOST_ROWS_A_STEP} rows a step; lower one with --set"
+            )));
+        }
+        Ok(settings)
+    }
+
+    /// The same training wholly in float32, with this `eps`: what a fix is measured against.
+    pub fn reference(&self, eps: f64) -> Self {
+        Self {
+            dtype: Some(Precision::F32),
+            trainable_dtype: Some(Precision::F32),
+            autocast: None,
+            loss_scale: LossScale::None,
+            master_weights: false,
+            fused: false,
+            eager_attention: false,
+            eps,
+            ..self.clone()
+        }
+    }
+
+    /// The settings that bear on the run, given the dtypes that it turned out to use.
+    pub fn describe(&self, dtype: Precision, trainable_dtype: Precision) -> Assignments {
+        let when = |used: bool, value: Value| if used { value } else { Value::Null };
+        let adam = self.optimizer != Optimizer::Sgd;
+        let loss_scale = match self.loss_scale {
+            LossScale::None => "none".into(),
+            LossScale::Dynamic => "dynamic".into(),
+            LossScale::Fixed(scale) => scale.into(),
+        };
+        let entries = [
+            ("dtype", dtype.name().into()),
+            ("trainable_dtype", trainable_dtype.name().into()),
+            ("autocast", self.autocast.map_or("none", Precision::name).into()),
+            ("loss_scale", loss_scale),
+            ("master_weights", self.master_weights.into()),
+            ("optimizer", name_of(OPTIMIZERS, self.optimizer)),
+            ("fused", self.fused.into()),
+            ("lr", self.lr.into()),
+            ("eps", when(adam, self.eps.into())),
+            ("betas", when(adam, vec![self.betas.0, self.betas.1].into())),
+            ("momentum", when(!adam, self.momentum.into())),
+            ("weight_decay", self.weight_decay.into()),
+            ("max_grad_norm", self.max_grad_norm.into()),
+            ("loss", name_of(Loss::NAMES, self.loss)),
+            ("beta", when(self.loss != Loss::CausalLm, self.beta.into())),
+            ("attention", name_of(ATTENTIONS, self.eager_attention)),
+            ("batch_size", self.batch_size.into()),
+            ("grad_accum", self.grad_accum.into()),
+            ("max_length", self.max_length.into()),
+            ("order", name_of(ORDERS, self.order)),
+            ("loss_reduction", name_of(REDUCTIONS, self.reduces_by_step)),
+            ("drop_empty", self.drop_empty.into()),
+            ("lora_r", self.lora_r.into()),
+            ("lora_alpha", self.lora_alpha.into()),
+            ("lora_targets", when(!self.lora_targets.is_empty(), self.lora_targets.clone().into())),
+        ];
+        entries.into_iter().filter(|(_, value)| !value.is_null()).collect()
+    }
+}
+
+fn name_of<T: PartialEq>(choices: &[(&str, T)], chosen: T) -> Value {
+    choices.iter().find(|(_, choice)| *choice == chosen).map(|(name, _)| *name).into()
+}
+
+fn loss_for(rows: &[Row]) -> Loss {
+    match rows.first() {
+        Some(row) if row.sequences.iter().any(|sequence| sequence.side != Side::Single) => Loss::Dpo,
+        Some(row) if row.label.is_some() => Loss::Kto,
+        _ => Loss::CausalLm,
+    }
+}
+
+struct Reader<'a>(&'a Recipe);
+
+impl Reader<'_> {
+    /// `None` when the setting is absent. `parse` returns `None` when it is not what was `wanted`.
+    fn parse<T>(&self, key: &str, wanted: &str, parse: impl FnOnce(&Value) -> Option<T>) -> Result<Option<T>> {
+        let value = self.0.value(key);
+        match parse(value) {
+            None if !value.is_null() && value.as_str() != Some("none") => Err(Error::Setting(format!(
+                "replay cannot run {key}={value} ({}): it takes {wanted}; choose with --set {key}=...",
+                self.0.cite(key)
+            ))),
+            parsed => Ok(parsed),
+        }
+    }
+
+    fn choice<T: Copy>(&self, key: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
+        let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+        let chosen = |value: &Value| choices.iter().find(|(name, _)| value.as_str() == Some(name)).map(|found| found.1);
+        self.parse(key, &names.join(", "), chosen)
+    }
+
+    fn precision(&self, key: &str) -> Result<Option<Precision>> {
+        self.parse(key, "float16, bfloat16, float32", |_| Precision::of(self.0.dtype(key)?))
+    }
+
+    fn number(&self, key: &str) -> Result<Option<f64>> {
+        self.parse(key, "a finite number, 0 or more", |value| value.as_f64().filter(|n| n.is_finite() && *n >= 0.0))
+    }
+
+    fn count(&self, key: &str) -> Result<Option<usize>> {
+        self.parse(key, "a whole number from 1", |value| value.as_u64().filter(|&n| n > 0)?.try_into().ok())
+    }
+
+    fn betas(&self) -> Result<(f64, f64)> {
+        let beta = |value: &Value| value.as_f64().filter(|beta| (0.0..1.0).contains(beta));
+        let betas = self.parse("betas", "two numbers from 0 to under 1", |value| match value.items() {
+            [first, second] => beta(first).zip(beta(second)),
+            _ => None,
+        })?;
+        Ok(betas.unwrap_or((0.9, 0.999)))
+    }
+
+    fn loss_scale(&self) -> Result<LossScale> {
+        let scale = self.parse("loss_scale", "none, dynamic, a number above 0", |value| match value.as_str() {
+            Some("dynamic") => Some(LossScale::Dynamic),
+            _ => value.as_f64().filter(|scale| scale.is_finite() && *scale > 0.0).map(LossScale::Fixed),
+        })?;
+        Ok(scale.unwrap_or(LossScale::None))
+    }
+}

@@ -1,0 +1,7 @@
+//! Whole steps, against what PyTorch did (`fixtures/make.py`) and on faults planted in the same tiny models.
+
+mod diagnosis;
+mod fixture;
+mod pytorch;
+mod refusals;
+mod verdicts;

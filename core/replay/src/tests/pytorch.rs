@@ -1,0 +1,147 @@
+//! Every tensor's gradient and update, against PyTorch's.
+
+use candle_core::Tensor;
+
+use super::fixture::Fixture;
+use crate::batch::Batches;
+use crate::kernel::FORCE_PORTABLE;
+use crate::models::Model;
+use crate::network::Network;
+use crate::optimizers::Stepper;
+use crate::parameters::Parameters;
+use crate::precision::Precision;
+use crate::settings::{LossScale, Settings};
+use crate::trainer::Trainer;
+use crate::watch::Watch;
+use crate::{Device, Number, SavedState, Step};
+
+fn norm(tensor: &Tensor) -> f64 {
+    f64::from(tensor.sqr().unwrap().sum_all().unwrap().to_scalar::<f32>().unwrap()).sqrt()
+}
+
+fn assert_near(what: &str, got: &Tensor, wanted: &Tensor, tolerance: f64) {
+    let (error, size) = (norm(&(got - wanted).unwrap()), norm(wanted));
+    // The floor is for gradients that are 0 in theory and rounding noise in practice.
+    assert!(error <= tolerance * size + 1e-7, "{what}: off by {error:e} of {size:e}");
+}
+
+/// Sums are ordered differently here, so results may be a few roundings apart in the narrowest dtype in use.
+fn tolerance(settings: &Settings) -> f64 {
+    match settings.autocast.or(settings.dtype) {
+        Some(Precision::F16) => 4.0 * 2f64.powi(-10),
+        Some(Precision::BF16) => 4.0 * 2f64.powi(-7),
+        _ => 2e-5,
+    }
+}
+
+fn check_training(name: &str, recomputes: bool) {
+    let fixture = Fixture::open(name);
+    let settings = &Settings::new(&fixture.recipe, &fixture.rows).unwrap();
+    let model = Model::new(&fixture.subject, settings).unwrap();
+    let batches = Batches::new(&fixture.rows, settings, model.architecture.sizes(), Some(0)).unwrap();
+    let parameters = &Parameters::load(&model.parameters, &fixture, &Device::Cpu, settings.master_weights).unwrap();
+    let network = Network { architecture: &*model.architecture, parameters, settings, recomputes };
+    let mut trainer = Trainer::new(network, &batches, fixture.steps, &|_, _, _| {}).unwrap();
+    let tolerance = tolerance(settings);
+
+    let (_, gradients) = trainer.gradients(0).unwrap();
+    assert_eq!(gradients.iter().flatten().count(), fixture.count("gradient0/"));
+    for (id, _) in parameters.trainable() {
+        let name = &model.parameters[id].name;
+        assert_near(name, gradients[id].as_ref().unwrap(), &fixture.tensor("gradient0", name), tolerance);
+    }
+    for (index, wanted) in fixture.losses.iter().enumerate() {
+        let loss = trainer.step(index).unwrap().loss.0;
+        assert!((loss / wanted - 1.0).abs() < tolerance, "step {index}: loss {loss}, not {wanted}");
+    }
+    // In half precision one different rounding changes an update outright, so `check_optimizer` covers those.
+    if settings.dtype.is_none() {
+        for (id, now) in parameters.trainable() {
+            let name = &model.parameters[id].name;
+            assert_near(name, now, &fixture.tensor("after", name), tolerance);
+        }
+    }
+}
+
+/// Given PyTorch's own gradients, the optimizer must give PyTorch's weights: in half precision, bit for bit.
+fn check_optimizer(name: &str) {
+    let fixture = Fixture::open(name);
+    let settings = &Settings::new(&fixture.recipe, &fixture.rows).unwrap();
+    let model = Model::new(&fixture.subject, settings).unwrap();
+    let parameters = &Parameters::load(&model.parameters, &fixture, &Device::Cpu, settings.master_weights).unwrap();
+    let mut stepper = Stepper::new(settings, parameters);
+    let scale = if let LossScale::Fixed(scale) = settings.loss_scale { scale } else { 1.0 };
+    for index in 0..fixture.steps {
+        let group = format!("gradient{index}");
+        let gradients = model.parameters.iter().map(|it| it.trains.then(|| fixture.tensor(&group, &it.name))).collect();
+        let mut step = Step { grad_norm: Number(stepper.norm(&gradients, scale).unwrap()), ..Step::default() };
+        stepper.step(gradients, scale, &mut step, &mut Watch::default()).unwrap();
+    }
+    for (id, now) in parameters.trainable() {
+        let name = &model.parameters[id].name;
+        let tolerance = if parameters.optimizer_precision(id) == Precision::F32 { 1e-6 } else { 0.0 };
+        assert_near(name, now, &fixture.tensor("after", name), tolerance);
+    }
+}
+
+macro_rules! matches_pytorch {
+    ($($name:ident)*) => {$(
+        #[test]
+        fn $name() {
+            let name = stringify!($name).replace('_', "-");
+            for (portable, recomputes) in [(false, false), (false, true), (true, false)] {
+                FORCE_PORTABLE.set(portable);
+                check_optimizer(&name);
+                check_training(&name, recomputes);
+            }
+        }
+    )*};
+}
+
+matches_pytorch! {
+    llama llama_tied_biased mistral qwen2 qwen3 gpt2 gpt2_options
+    rope_linear rope_dynamic rope_llama3 rope_yarn rope_long
+    lora lora_gpt2 sgd adam_accumulated step_reduction dpo kto kto_pair
+    float16 float16_fused float16_master float16_sgd float16_gpt2 bfloat16 autocast
+}
+
+#[test]
+fn the_old_spelling_of_rope_means_the_same() {
+    let old = r#""rope_parameters": null, "rope_theta": 100, "rope_scaling": {"type": "linear", "factor": 4}"#;
+    let losses = |fixture: Fixture| fixture.baseline().unwrap().loss_after;
+    assert_eq!(losses(Fixture::open("rope-linear").configure(old)), losses(Fixture::open("rope-linear")));
+}
+
+#[test]
+fn wrappers_prefixes_and_a_missing_first_part_do_not_hide_a_weight() {
+    let wanted = Fixture::open("gpt2").baseline().unwrap().loss_after;
+    for prefix in ["", "module._orig_mod.transformer."] {
+        let mut fixture = Fixture::open("gpt2");
+        fixture.subject.weights.iter_mut().for_each(|it| it.name = it.name.replace("transformer.", prefix));
+        assert_eq!(fixture.baseline().unwrap().loss_after, wanted);
+    }
+}
+
+#[test]
+fn resuming_from_saved_moments_takes_the_step_that_pytorch_took_next() {
+    // With all rows in each batch, the second step differs from the first only by its weights and state.
+    let mut fixture = Fixture::open("llama");
+    let wanted = fixture.baseline().unwrap().loss_after.0;
+    for index in 0..fixture.subject.weights.len() {
+        let name = fixture.subject.weights[index].name.clone();
+        let gradient = fixture.tensor("gradient0", &name);
+        let update = (&gradient / (gradient.abs().unwrap() + 1e-6).unwrap()).unwrap();
+        let weight = ((fixture.tensor("weight", &name) * (1.0 - 1e-4)).unwrap() - (update * 1e-2).unwrap()).unwrap();
+        fixture.subject.weights[index].stored = fixture.store(&weight);
+        fixture.subject.weights[index].state = SavedState {
+            first_moment: Some(fixture.store(&(&gradient * 0.1).unwrap())),
+            second_moment: Some(fixture.store(&(gradient.sqr().unwrap() * 0.001).unwrap())),
+            step: 1,
+            ..SavedState::default()
+        };
+    }
+    fixture.steps = 1;
+    let run = fixture.baseline().unwrap();
+    assert!((run.steps[0].loss.0 - fixture.losses[1]).abs() < 1e-5);
+    assert!((run.loss_after.0 - wanted).abs() < 1e-5);
+}
