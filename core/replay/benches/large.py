@@ -1,0 +1,73 @@
+"""Measures a LoRA step on 64 tokens of a bfloat16 Llama with the shapes of a 7B model.
+
+    python core/replay/benches/large.py target/release/audit FOLDER
+
+Writes 13.5 GB of random weights to FOLDER, unless they are there already. Needs only the standard library.
+"""
+
+import json
+import math
+import random
+import struct
+import sys
+from pathlib import Path
+
+from measure import replay, write_rows
+
+HIDDEN, INNER, LAYERS, VOCABULARY = 4096, 11008, 32, 32000
+CONFIG = {
+    "model_type": "llama",
+    "hidden_size": HIDDEN,
+    "intermediate_size": INNER,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 32,
+    "vocab_size": VOCABULARY,
+}
+# A prime, so that repeating this many values never repeats a row.
+POOL = 1_000_003
+
+
+def shapes() -> dict[str, list[int]]:
+    layer = {f"self_attn.{name}_proj": [HIDDEN, HIDDEN] for name in "qkvo"}
+    layer |= {"mlp.gate_proj": [INNER, HIDDEN], "mlp.up_proj": [INNER, HIDDEN], "mlp.down_proj": [HIDDEN, INNER]}
+    layer |= {"input_layernorm": [HIDDEN], "post_attention_layernorm": [HIDDEN]}
+    modules = {"model.embed_tokens": [VOCABULARY, HIDDEN], "model.norm": [HIDDEN], "lm_head": [VOCABULARY, HIDDEN]}
+    modules |= {f"model.layers.{index}.{name}": shape for index in range(LAYERS) for name, shape in layer.items()}
+    return {f"{name}.weight": shape for name, shape in modules.items()}
+
+
+def bfloat16(value: float) -> bytes:
+    return struct.pack("<f", value)[2:]
+
+
+def write_weights(path: Path) -> None:
+    generator = random.Random(0)
+    pool = b"".join(bfloat16(generator.gauss(0, 0.02)) for _ in range(POOL))
+    header, end = {}, 0
+    for name, shape in shapes().items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for shape in shapes().values():
+            turn = 2 * generator.randrange(POOL)
+            values = bfloat16(1) * HIDDEN if len(shape) == 1 else pool[turn:] + pool[:turn]
+            for left in range(2 * math.prod(shape), 0, -len(values)):
+                file.write(values[:left])
+
+
+def main(audit: str, place: str) -> None:
+    folder = Path(place)
+    folder.mkdir(exist_ok=True)
+    if not (folder / "config.json").exists():
+        write_weights(folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(CONFIG))
+    rows = write_rows(folder / "rows.jsonl", 1, 64)
+    run = replay(audit, place, rows, 1, "lora_r=16 lora_alpha=32 lora_targets=all-linear lr=1e-4")
+    baseline = run.output["baseline"]
+    print(f"{run.seconds:.0f} s, {run.gibibytes:.2f} GiB, loss {baseline['steps'][0]['loss']}, then {baseline['loss_after']}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
