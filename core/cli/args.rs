@@ -1,6 +1,7 @@
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use ckpt_audit_engine::{Assignment, PluginSources, Request};
+use ckpt_audit_engine::{Assignment, PluginSources, Request, RowChoice};
 use ckpt_audit_sdk::Severity;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
@@ -8,7 +9,7 @@ use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 const EXIT_CODES: &str = "\
 Exit codes:
   0  everything was read, and nothing reaches --fail-on
-  1  findings; a damaged checkpoint is one
+  1  findings; a damaged checkpoint is one. Replay: the run is not finite, or the --fix is not confirmed
   2  the job could not be done";
 
 /// Finds out why a fine-tune's loss is NaN, or is about to be, from its checkpoint, config and data.
@@ -50,6 +51,20 @@ pub enum Command {
         /// The row of --data to show, by line number; PATH then gives the tokenizer [default: 1]
         #[arg(long, value_name = "N", requires = "data", value_parser = clap::value_parser!(u64).range(1..))]
         row: Option<u64>,
+    },
+    /// Run training steps, find where they break, and prove a fix
+    Replay {
+        /// A checkpoint, or the model that training starts from
+        path: PathBuf,
+        /// How many optimizer steps to run
+        #[arg(long, value_name = "N", default_value = "1")]
+        steps: NonZeroUsize,
+        /// The rows of --data to train on: line numbers such as 7,40-43, or longest [default: from the first]
+        #[arg(long)]
+        rows: Option<RowChoice>,
+        /// A change of setting to judge. May repeat, to make one fix. With none, a failed run searches for one
+        #[arg(long, value_name = "KEY=VALUE")]
+        fix: Vec<Assignment>,
     },
     /// Say what a rule checks, why it matters and what to do
     Explain {

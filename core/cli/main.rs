@@ -9,12 +9,12 @@ mod render;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use ckpt_audit_engine::{self as engine, Plugins};
+use ckpt_audit_engine::{self as engine, Plugins, ReplayOptions};
 use clap::Parser;
 
 use args::{Args, Command, Device, Format};
 use progress::Bar;
-use render::{catalogue, findings, json, printable, tensors, tokens};
+use render::{catalogue, findings, json, printable, replay, tensors, tokens};
 
 /// What a command has to say.
 struct Outcome {
@@ -69,6 +69,12 @@ fn run(args: Args) -> Result<Outcome, String> {
             let inspection = engine::inspect(&options.request(paths), &Bar::new())?;
             let output = if as_json { json(&inspection) } else { tensors::table(&inspection) };
             Ok(Outcome::new(output, inspection.errors))
+        }
+        Some(Command::Replay { path, steps, rows, fix }) => {
+            let asked = ReplayOptions { steps, rows, fix };
+            let replayed = engine::replay(&options.request(vec![path]), &asked, &plugins()?, &Bar::new())?;
+            let output = if as_json { json(&replayed) } else { replay::report(&replayed) };
+            Ok(Outcome { output, has_findings: !replayed.has_passed(&asked), errors: replayed.report.errors })
         }
         Some(Command::Explain { rule }) => {
             let rules = catalogue::find(&plugins()?, &rule)?;

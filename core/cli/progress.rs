@@ -18,17 +18,22 @@ pub struct Bar {
 
 impl Bar {
     pub fn new() -> Self {
-        let style = ProgressStyle::with_template("{bar:24} {percent:>3}%  {decimal_bytes_per_sec:>12}  {wide_msg}");
-        let bar = ProgressBar::hidden().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        Self { bar, created: Instant::now(), is_shown: AtomicBool::new(false) }
+        Self { bar: ProgressBar::hidden(), created: Instant::now(), is_shown: AtomicBool::new(false) }
+    }
+
+    /// `pace` is the part of the template that says how fast the task goes.
+    fn begin(&self, pace: &str, task: &str, total: u64) {
+        let style = ProgressStyle::with_template(&["{bar:24} {percent:>3}%  ", pace, "  {wide_msg}"].concat());
+        self.bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        self.bar.reset();
+        self.bar.set_length(total);
+        self.bar.set_message(printable(task));
     }
 }
 
 impl Progress for Bar {
     fn start(&self, task: &str, total: u64) {
-        self.bar.reset();
-        self.bar.set_length(total);
-        self.bar.set_message(printable(task));
+        self.begin("{decimal_bytes_per_sec:>12}", task, total);
     }
 
     fn advance(&self, bytes: u64) {
@@ -39,6 +44,13 @@ impl Progress for Bar {
             self.bar.set_draw_target(ProgressDrawTarget::stderr());
         }
         self.bar.inc(bytes);
+    }
+
+    fn stage(&self, task: &str, done: u64, total: u64) {
+        if done == 0 {
+            self.begin("{elapsed:>4}", task, total);
+        }
+        self.advance(done.saturating_sub(self.bar.position()));
     }
 }
 

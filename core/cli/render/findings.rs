@@ -39,7 +39,7 @@ pub fn findings(findings: &[Finding]) -> String {
 }
 
 /// What was assumed, and what could not be checked.
-fn context(report: &Report) -> String {
+pub fn context(report: &Report) -> String {
     let mut rows: Vec<(&str, String)> = Vec::new();
     let mut last: Option<&Audited> = None;
     for audited in &report.checkpoints {

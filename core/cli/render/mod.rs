@@ -2,6 +2,7 @@
 
 pub mod catalogue;
 pub mod findings;
+pub mod replay;
 pub mod tensors;
 pub mod tokens;
 

@@ -8,6 +8,7 @@ mod discover;
 mod inspect;
 mod load;
 mod plugins;
+mod replay;
 mod report;
 mod row;
 mod supplier;
@@ -16,8 +17,14 @@ pub use check::check;
 pub use ckpt_audit_recipe::Assignment;
 pub use inspect::{Inspection, TensorRow, inspect};
 pub use plugins::{Plugin, PluginSources, Plugins};
+pub use replay::{ReplayOptions, Replayed, RowChoice, Untried, replay};
 pub use report::{Audited, Finding, Json, RecipeEntry, Report, SCHEMA, Skipped};
 pub use row::{RowView, SequenceView, TokenView, show_row};
+
+/// The parts of a [`Replayed`].
+pub mod replayed {
+    pub use ckpt_audit_replay::{Fault, Fix, Magnitude, Phase, Run, Step, Verdict};
+}
 
 use std::path::PathBuf;
 
@@ -38,6 +45,8 @@ pub trait Progress: Sync {
     /// Begins a task of `total` bytes.
     fn start(&self, task: &str, total: u64);
     fn advance(&self, bytes: u64);
+    /// Says how far a task has got that is counted in parts, such as layers, and not in bytes.
+    fn stage(&self, _task: &str, _done: u64, _total: u64) {}
 }
 
 /// The fastest kernel, or the one that `AUDIT_KERNEL` names.

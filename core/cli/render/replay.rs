@@ -1,0 +1,152 @@
+use ckpt_audit_engine::Replayed;
+use ckpt_audit_engine::replayed::{Fault, Fix, Magnitude, Phase, Run, Step, Verdict};
+use ckpt_audit_sdk::text::{bytes, count, grouped, list, number, percent};
+use comfy_table::{Attribute, Color};
+
+use super::{cell, findings, finish, prose, table};
+
+/// The settings that most decide a run. Those that nobody gave are shown.
+const TELLING: [&str; 5] = ["dtype", "lr", "batch_size", "loss", "attention"];
+/// Smaller shares of lost gradients and updates occur in any healthy run.
+const WORTH_SAYING: f64 = 0.01;
+
+pub fn report(replayed: &Replayed) -> String {
+    let mut sections = vec![findings::findings(&replayed.report.findings), findings::context(&replayed.report)];
+    if let Some(run) = &replayed.baseline {
+        sections[1] += &assumptions(replayed, run);
+        sections.push(steps(run));
+        sections.push(run.first_non_finite.as_ref().map_or_else(|| margins(run), fault));
+        sections.push(fixes(replayed));
+        sections.push(conclusion(replayed, run));
+    }
+    sections.retain(|section| !section.is_empty());
+    sections.join("\n")
+}
+
+fn assumptions(replayed: &Replayed, run: &Run) -> String {
+    let is_given = |key: &str| replayed.report.checkpoints.iter().flat_map(|it| &it.recipe).any(|it| it.key == key);
+    let assumed =
+        TELLING.into_iter().filter(|key| !is_given(key)).map(|key| format!("{key}={}", run.settings.get(key)));
+    let trained = format!("{} of {} train", run.trainable_tensors, count(run.tensors, "tensor"));
+    let first = [trained].into_iter().chain(assumed).collect::<Vec<_>>().join(", ");
+    let mut table = table();
+    table.add_row([cell("Replay"), cell(first)]);
+    table.add_rows(run.notes.iter().map(|note| [cell(""), cell(note)]));
+    finish(table, 1)
+}
+
+fn steps(run: &Run) -> String {
+    let loss = |loss: f64| if loss.abs() < 1e4 { format!("loss {loss:.4}") } else { format!("loss {}", number(loss)) };
+    let mut table = table();
+    for (index, step) in run.steps.iter().enumerate() {
+        let norm = format!("gradient norm {}", number(step.grad_norm.0));
+        let outcome = outcome(index, step, run.first_non_finite.as_ref());
+        table.add_row([format!("step {index}"), loss(step.loss.0), norm, outcome].map(cell));
+    }
+    table.add_row(["after".to_owned(), loss(run.loss_after.0), String::new(), String::new()].map(cell));
+    finish(table, 3)
+}
+
+fn outcome(index: usize, step: &Step, fault: Option<&Fault>) -> String {
+    match fault.filter(|fault| fault.step <= index) {
+        Some(fault) if fault.step < index => String::new(),
+        Some(Fault { phase: Phase::Optimizer, .. }) if step.weights_non_finite > 0.0 => {
+            format!("optimizer: {} of weights are NaN or infinite", percent(step.weights_non_finite))
+        }
+        Some(fault) => format!("{}: not finite", fault.phase.name()),
+        None => {
+            let losses = [
+                (step.gradients_underflowed, "of gradients underflow"),
+                (step.updates_rounded_away, "of updates round away"),
+                (step.second_moments_lost, "of one tensor's second moments are stored as 0"),
+            ];
+            let losses = losses.into_iter().filter(|(share, _)| *share >= WORTH_SAYING);
+            let mut remarks: Vec<_> = losses.map(|(share, what)| format!("{} {what}", percent(share))).collect();
+            remarks.extend(step.loss_scale.map(|scale| format!("loss scale {}", number(scale.0))));
+            ["finite".to_owned()].into_iter().chain(remarks).collect::<Vec<_>>().join("; ")
+        }
+    }
+}
+
+fn fault(fault: &Fault) -> String {
+    let rows = format!("{} {}", if fault.rows.len() == 1 { "row" } else { "rows" }, list(&fault.rows, 8));
+    let mut table = table();
+    let place = format!("{}, in step {} ({}), on {rows}", fault.site, fault.step, fault.phase.name());
+    table.add_row([cell("Breaks at").fg(Color::Red), cell(place).add_attribute(Attribute::Bold)]);
+    table.add_row([cell("Because"), cell(&fault.cause)]);
+    let lead_up: Vec<_> = match fault.phase {
+        Phase::Loss => Vec::new(),
+        Phase::Optimizer => {
+            let peaks = fault.lead_up.iter().map(|seen| format!("{} {}", seen.what, number(seen.peak.0)));
+            vec![list(peaks, usize::MAX)]
+        }
+        _ => fault.lead_up.iter().map(describe).collect(),
+    };
+    table.add_rows(lead_up.iter().enumerate().map(|(at, line)| [cell(if at == 0 { "Peaks" } else { "" }), cell(line)]));
+    finish(table, 1)
+}
+
+fn describe(seen: &Magnitude) -> String {
+    format!("{} {}: {}", seen.site, seen.what, number(seen.peak.0))
+}
+
+/// Only float16's range is narrow enough to matter, so magnitudes are set against it whatever the run used.
+fn margins(run: &Run) -> String {
+    const FLOAT16_MAX: f64 = 65504.0;
+    let mut table = table();
+    for (at, seen) in run.closest_to_overflow.iter().take(3).enumerate() {
+        let verb = if seen.dtype == "float16" { "is" } else { "would be" };
+        let line =
+            format!("{}, which {verb} {} of float16's range", describe(seen), percent(seen.peak.0 / FLOAT16_MAX));
+        table.add_row([cell(if at == 0 { "Nearest overflow" } else { "" }), cell(line)]);
+    }
+    finish(table, 1)
+}
+
+fn fixes(replayed: &Replayed) -> String {
+    if replayed.fixes.is_empty() && replayed.untried.is_empty() {
+        return String::new();
+    }
+    let mut table = table();
+    table.add_row(
+        ["change", "verdict", "memory", "update against float32"].map(|it| cell(it).add_attribute(Attribute::Bold)),
+    );
+    for fix in &replayed.fixes {
+        let colour = match fix.verdict {
+            Verdict::Fails => Color::Red,
+            Verdict::Drifts => Color::Yellow,
+            Verdict::Confirmed => Color::Green,
+        };
+        let (change, verdict) = (cell(fix.change.to_string()), cell(fix.verdict.name()).fg(colour));
+        table.add_row([change, verdict, cell(bytes(fix.run.training_bytes)), cell(&fix.reason)]);
+    }
+    table.add_rows(replayed.untried.iter().map(|it| [&it.change.to_string(), "not run", "", &it.reason].map(cell)));
+    finish(table, 3)
+}
+
+fn conclusion(replayed: &Replayed, run: &Run) -> String {
+    let device = replayed.report.device.to_uppercase();
+    let extent = |run: &Run| {
+        let rows = format!("{} of {}", grouped(run.rows.len() as u64), count(replayed.total_rows, "row"));
+        format!("{} on {rows}, on {device}", count(run.steps.len(), "step"))
+    };
+    let confirmed = replayed.fixes.iter().find(|fix| fix.verdict == Verdict::Confirmed);
+    let mut lines = Vec::new();
+    if run.first_non_finite.is_none() {
+        let rows = if (run.rows.len() as u64) < replayed.total_rows { "other rows (--rows longest), " } else { "" };
+        lines.push(format!("The run stayed finite for {}.", extent(run)));
+        lines.push(format!(
+            "Left to suspect: {rows}later steps (--steps), dropout, and training's own kernels or device."
+        ));
+    }
+    match confirmed {
+        Some(Fix { run, how_to_apply, .. }) => {
+            let lead = if how_to_apply.is_empty() { "" } else { " In your trainer:" };
+            lines.push(format!("Confirmed for {}.{lead}", extent(run)));
+            lines.extend(how_to_apply.iter().map(|line| format!("- {line}")));
+        }
+        None if run.first_non_finite.is_none() && replayed.fixes.is_empty() => {}
+        None => lines.push("No fix is confirmed. Try another with --fix KEY=VALUE.".to_owned()),
+    }
+    prose(lines)
+}

@@ -1,0 +1,174 @@
+//! Checks one checkpoint, then trains it for some steps and judges fixes.
+
+mod model;
+mod rows;
+
+use std::num::NonZeroUsize;
+use std::path::Path;
+
+use ckpt_audit_data::Dataset;
+use ckpt_audit_recipe::advise;
+use ckpt_audit_replay::{Assignments, Device, Error, Fix, Replay, Run, Trial, Verdict, available_memory};
+use ckpt_audit_sdk::text::{count, list};
+use serde::Serialize;
+
+use crate::check::{Auditor, Subject};
+use crate::discover::discover;
+use crate::load::{Opened, model_folders, open};
+use crate::{Assignment, Plugins, Progress, Report, Request};
+use model::Model;
+pub use rows::RowChoice;
+
+/// Settings that decide how a row becomes tokens, so that a fix to one needs the data read again.
+const TOKENIZING: [&str; 2] = ["supervise", "loss"];
+
+#[derive(Clone, Debug)]
+pub struct ReplayOptions {
+    pub steps: NonZeroUsize,
+    pub rows: Option<RowChoice>,
+    /// Together, one fix. With none, a failed run searches for one.
+    pub fix: Vec<Assignment>,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Replayed {
+    /// `None` when no step could be run; the report's errors then say why.
+    pub baseline: Option<Run>,
+    pub fixes: Vec<Fix>,
+    pub untried: Vec<Untried>,
+    /// How many rows the data has. A run lists those that it used.
+    pub total_rows: u64,
+    #[serde(flatten)]
+    pub report: Report,
+}
+
+/// A change that the search could not run.
+#[derive(Debug, Serialize)]
+pub struct Untried {
+    pub change: Assignments,
+    pub reason: String,
+}
+
+impl Replayed {
+    /// Whether the fix that was asked about is confirmed or, with none, the run stayed finite.
+    pub fn has_passed(&self, options: &ReplayOptions) -> bool {
+        match options.fix.is_empty() {
+            true => self.baseline.as_ref().is_some_and(|run| run.first_non_finite.is_none()),
+            false => self.fixes.iter().any(|fix| fix.verdict == Verdict::Confirmed),
+        }
+    }
+}
+
+/// An error means that not even the static checks could be run.
+pub fn replay(
+    request: &Request,
+    options: &ReplayOptions,
+    plugins: &Plugins,
+    progress: &dyn Progress,
+) -> Result<Replayed, String> {
+    let data = request.data.as_deref().ok_or("replay needs rows to train on; add --data FILE")?;
+    let mut auditor = Auditor::new(request, plugins, progress)?;
+    let opened = the_checkpoint(request, &mut auditor.report)?;
+    let place = Opened { folder: opened.folder.clone(), ..Opened::default() };
+    let subject = auditor.prepare(opened)?;
+    auditor.run_plugins(&subject);
+
+    let mut replayed = Replayed { report: auditor.finish(), ..Replayed::default() };
+    let job = Job { subject: &subject, place: &place, data, options, progress };
+    if let Err(error) = job.run(&mut replayed) {
+        replayed.report.fail(error);
+    }
+    Ok(replayed)
+}
+
+/// The one checkpoint at the path. A run's folder that holds a model of its own means that model.
+fn the_checkpoint(request: &Request, report: &mut Report) -> Result<Opened, String> {
+    let mut input = discover(&request.paths).into_iter().next().ok_or("give the checkpoint to replay")?;
+    let all = open(&mut input);
+    if !input.errors.is_empty() {
+        return Err(input.errors.join("; "));
+    }
+    input.passed_over.into_iter().for_each(|reason| report.skip("read".to_owned(), reason));
+    let labels = |all: &[Opened]| list(all.iter().map(|opened| opened.label.display()), 4);
+    let ambiguous = format!("{}: it holds several checkpoints; name one of {}", input.path.display(), labels(&all));
+    let is_alone = all.len() == 1;
+    let (mut own, others): (Vec<_>, Vec<_>) = all.into_iter().partition(|it| is_alone || it.folder == input.path);
+    if !others.is_empty() {
+        report.skip("read".to_owned(), format!("{}: replay takes one checkpoint", labels(&others)));
+    }
+    own.pop().filter(|_| own.is_empty()).ok_or(ambiguous)
+}
+
+struct Job<'a> {
+    subject: &'a Subject,
+    /// Where the checkpoint lies, for finding its tokenizer.
+    place: &'a Opened,
+    data: &'a Path,
+    options: &'a ReplayOptions,
+    progress: &'a dyn Progress,
+}
+
+impl Job<'_> {
+    fn run(&self, replayed: &mut Replayed) -> Result<(), String> {
+        let Self { subject, options, .. } = *self;
+        let model = Model::new(subject)?;
+        let recipe = &subject.tables.recipe;
+        let change: Assignments = options.fix.iter().map(|it| (it.key.clone(), it.value.clone())).collect();
+        let fixed_recipe = change.applied_to(recipe);
+        let wanted = rows::Wanted::new(options, [recipe, &fixed_recipe]);
+        let rows = wanted.read(subject.data.as_ref().ok_or("replay needs --data")?, self.progress)?;
+        replayed.total_rows = rows.total;
+
+        let replay = Replay {
+            subject: &model.subject,
+            source: &model,
+            device: &Device::Cpu,
+            steps: options.steps,
+            memory: available_memory(),
+            progress: &|at| self.progress.stage(&format!("{}: {}", at.run, at.task), at.done as u64, at.total as u64),
+        };
+        let explain = |error| self.explain(&model, error);
+        let trial = Trial { recipe, rows: &rows.kept, pad: subject.tables.data.as_ref().and_then(|data| data.pad) };
+        let baseline = replayed.baseline.insert(replay.baseline(trial).map_err(explain)?);
+        baseline.notes.extend(model.notes.iter().cloned());
+        if options.rows.is_some() && baseline.rows.len() < rows.kept.len() {
+            let (chosen, reached) = (count(rows.kept.len(), "row"), baseline.rows.len());
+            baseline
+                .notes
+                .push(format!("--rows chose {chosen} and the run used {reached}; raise --steps for the rest"));
+        }
+
+        if change.0.is_empty() {
+            let changes =
+                replayed.report.findings.iter().map(|finding| Assignments(finding.change.0.entries().to_vec()));
+            let search = replay.search(trial, baseline, &changes.collect::<Vec<_>>()).map_err(explain)?;
+            replayed.fixes = search.fixes;
+            replayed.untried = search.untried.into_iter().map(|(change, reason)| Untried { change, reason }).collect();
+        } else {
+            let mut reread = None;
+            if TOKENIZING.iter().any(|key| !change.get(key).is_null()) {
+                let folders = model_folders(self.place, subject.base.as_ref().map(|base| &base.folder));
+                let data = Dataset::open(self.data, &folders, &fixed_recipe).map_err(|error| error.to_string())?;
+                reread = Some(wanted.read(&data, self.progress)?);
+            }
+            let fixed = Trial { recipe: &fixed_recipe, rows: &reread.as_ref().unwrap_or(&rows).kept, ..trial };
+            replayed.fixes.push(replay.judge(trial, baseline, fixed, change).map_err(explain)?);
+        }
+        for fix in replayed.fixes.iter_mut().filter(|fix| fix.verdict == Verdict::Confirmed) {
+            fix.how_to_apply = advise(recipe, &fix.change.0);
+        }
+        Ok(())
+    }
+
+    /// The error, after the name of the file at fault.
+    fn explain(&self, model: &Model, error: Error) -> String {
+        let path = match error {
+            Error::Config(_) => model.config_path,
+            Error::Weights(_) => model.weights_path,
+            Error::Data(_) => self.data,
+            Error::Adapter(_) | Error::Memory(_) | Error::Device(_) => &self.subject.label,
+            Error::Setting(_) | Error::Read(_) => return error.to_string(),
+        };
+        format!("{}: {error}", path.display())
+    }
+}

@@ -1,0 +1,141 @@
+//! Picks the rows to replay out of a file of any size.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::ops::{ControlFlow, RangeInclusive};
+use std::str::FromStr;
+
+use ckpt_audit_data::Dataset;
+use ckpt_audit_replay::{Row, Sequence};
+use ckpt_audit_sdk::{IGNORE_INDEX, Recipe};
+
+use super::ReplayOptions;
+use crate::Progress;
+
+/// What `--rows` asks for.
+#[derive(Clone, Debug, PartialEq)]
+pub enum RowChoice {
+    Numbers(Vec<RangeInclusive<u64>>),
+    /// As many of the longest rows as the steps take.
+    Longest,
+}
+
+impl FromStr for RowChoice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text == "longest" {
+            return Ok(Self::Longest);
+        }
+        let range = |part: &str| {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+            (1 <= first && first <= last).then_some(first..=last)
+        };
+        let ranges: Option<_> = text.split(',').map(range).collect();
+        ranges.map(Self::Numbers).ok_or("give line numbers from 1, such as 7,40-43, or the word longest")
+    }
+}
+
+pub struct Rows {
+    pub kept: Vec<Row>,
+    pub total: u64,
+}
+
+pub struct Wanted<'a> {
+    choice: Option<&'a RowChoice>,
+    /// How many rows the baseline's steps take.
+    taken: usize,
+    /// More than any run can take, with the steps that judging a fix may add.
+    enough: usize,
+    max_lengths: [usize; 2],
+}
+
+impl<'a> Wanted<'a> {
+    /// `recipes` are the baseline's and the fix's.
+    pub fn new(options: &'a ReplayOptions, recipes: [&Recipe; 2]) -> Self {
+        let size = |recipe: &Recipe, key| recipe.value(key).as_u64().map(|size| size as usize);
+        let taken = recipes.map(|recipe| {
+            let factors = ["batch_size", "grad_accum"].map(|key| size(recipe, key).unwrap_or(1));
+            factors.into_iter().fold(options.steps.get(), usize::saturating_mul)
+        });
+        Self {
+            choice: options.rows.as_ref(),
+            taken: taken[0],
+            enough: taken[0].max(taken[1]).saturating_mul(3),
+            max_lengths: recipes.map(|recipe| size(recipe, "max_length").unwrap_or(usize::MAX)),
+        }
+    }
+
+    pub fn read(&self, data: &Dataset, progress: &dyn Progress) -> Result<Rows, String> {
+        let path = data.info().path;
+        let (mut kept, mut total, mut last) = (Vec::new(), 0, 0);
+        let mut seen_of_kind = HashMap::new();
+        progress.start(&format!("reading {path}"), data.size());
+        let read = data.rows(&|bytes| progress.advance(bytes), &mut |row| {
+            (total, last) = (total + 1, row.number);
+            let is_wanted = match self.choice {
+                Some(RowChoice::Numbers(ranges)) => ranges.iter().any(|range| range.contains(&row.number)),
+                Some(RowChoice::Longest) => true,
+                // Dropping empty rows and alternating classes reach further into the file, so each kind is kept.
+                None => {
+                    let seen = seen_of_kind.entry(self.kind_of(row)).or_insert(0);
+                    *seen += 1;
+                    *seen <= self.enough
+                }
+            };
+            kept.extend(is_wanted.then(|| owned(row)));
+            if self.choice == Some(&RowChoice::Longest) && kept.len() / 2 > self.taken {
+                keep_longest(&mut kept, self.taken);
+            }
+            ControlFlow::Continue(())
+        });
+        read.map_err(|error| error.to_string())?;
+
+        match self.choice {
+            Some(RowChoice::Longest) => keep_longest(&mut kept, self.taken),
+            Some(RowChoice::Numbers(ranges)) => {
+                let is_absent = |range: &&RangeInclusive<u64>| {
+                    *range.end() > last || !kept.iter().any(|row| range.contains(&row.number))
+                };
+                if let Some(range) = ranges.iter().find(is_absent) {
+                    return Err(format!(
+                        "{path}: there is no row {}, and the last is {last}; change --rows",
+                        range.end()
+                    ));
+                }
+            }
+            None => {}
+        }
+        Ok(Rows { kept, total })
+    }
+
+    /// Its class, and whether it has a label within each maximum length and at all.
+    fn kind_of(&self, row: &ckpt_audit_sdk::Row) -> (Option<bool>, [bool; 3]) {
+        let is_supervised = |length| {
+            let mut labels = row.sequences.iter().flat_map(|sequence| sequence.labels.iter().take(length).skip(1));
+            labels.any(|&label| label != IGNORE_INDEX)
+        };
+        (class_of(row), [self.max_lengths[0], self.max_lengths[1], usize::MAX].map(is_supervised))
+    }
+}
+
+fn keep_longest(rows: &mut Vec<Row>, count: usize) {
+    rows.sort_by_key(|row| (Reverse(row.sequences.iter().map(|it| it.input_ids.len()).max()), row.number));
+    rows.truncate(count);
+}
+
+fn class_of(row: &ckpt_audit_sdk::Row) -> Option<bool> {
+    let label = row.fields.get("label");
+    label.as_bool().or_else(|| label.as_f64().filter(|&number| number == 0.0 || number == 1.0).map(|n| n == 1.0))
+}
+
+fn owned(row: &ckpt_audit_sdk::Row) -> Row {
+    let sequences = row.sequences.iter().map(|sequence| Sequence {
+        side: sequence.side,
+        input_ids: sequence.input_ids.to_vec(),
+        labels: sequence.labels.to_vec(),
+        attention_mask: sequence.attention_mask.map(<[i64]>::to_vec),
+    });
+    Row { number: row.number, sequences: sequences.collect(), label: class_of(row) }
+}
