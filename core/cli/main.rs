@@ -16,6 +16,11 @@ use args::{Args, Command, Device, Format};
 use progress::Bar;
 use render::{catalogue, findings, json, printable, replay, tensors, tokens};
 
+/// Replay makes and drops large tensors all the time. The C library returns each to the kernel, and faulting the
+/// pages in again takes as long as the arithmetic.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// What a command has to say.
 struct Outcome {
     output: String,

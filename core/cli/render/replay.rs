@@ -7,7 +7,7 @@ use super::{cell, findings, finish, prose, table};
 
 /// The settings that most decide a run. Those that nobody gave are shown.
 const TELLING: [&str; 5] = ["dtype", "lr", "batch_size", "loss", "attention"];
-/// Smaller shares of lost gradients and updates occur in any healthy run.
+/// Smaller shares than this, of a range or of gradients and updates lost, occur in any healthy run.
 const WORTH_SAYING: f64 = 0.01;
 
 pub fn report(replayed: &Replayed) -> String {
@@ -94,7 +94,8 @@ fn describe(seen: &Magnitude) -> String {
 fn margins(run: &Run) -> String {
     const FLOAT16_MAX: f64 = 65504.0;
     let mut table = table();
-    for (at, seen) in run.closest_to_overflow.iter().take(3).enumerate() {
+    let is_near = |&(at, seen): &(usize, &Magnitude)| at == 0 || seen.peak.0 / FLOAT16_MAX >= WORTH_SAYING;
+    for (at, seen) in run.closest_to_overflow.iter().take(3).enumerate().filter(is_near) {
         let verb = if seen.dtype == "float16" { "is" } else { "would be" };
         let line =
             format!("{}, which {verb} {} of float16's range", describe(seen), percent(seen.peak.0 / FLOAT16_MAX));

@@ -11,10 +11,10 @@ use crate::kernel::{self, Formula, Round};
 use crate::precision::Precision;
 use crate::{Error, Result, SavedState, Source, Stored};
 
-/// The most elements of a frozen weight that are widened at once.
-pub const BLOCK: usize = 1 << 21;
+/// The most elements of a frozen weight that are widened at once. Tests split even their tiny models.
+pub const BLOCK: usize = if cfg!(test) { 40 } else { 1 << 21 };
 /// Elements for each read: few enough that the bytes are still in the cache when they are widened.
-const READ: usize = 1 << 17;
+const READ: usize = if cfg!(test) { 25 } else { 1 << 17 };
 
 /// A place in [`Parameters::list`].
 pub type ParameterId = usize;

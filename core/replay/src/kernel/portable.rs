@@ -10,7 +10,7 @@ use super::{Formula, Real};
 use crate::precision::Precision;
 
 /// Elements a piece. Every intermediate result of a formula lives until the piece is done.
-const PIECE: usize = 1 << 22;
+const PIECE: usize = if cfg!(test) { 100 } else { 1 << 22 };
 
 /// The tensors of one evaluation. The first error takes their place, and later operations do nothing.
 type Arena = RefCell<Result<Vec<Tensor>>>;

@@ -10,7 +10,7 @@ use crate::tape::{Forward, Var};
 use crate::{Phase, Result};
 
 /// Heads are taken together up to this many scores. None is kept: the backward pass computes them again.
-pub const SCORES_AT_ONCE: usize = 1 << 22;
+pub const SCORES_AT_ONCE: usize = if cfg!(test) { 200 } else { 1 << 22 };
 
 pub struct Attention {
     pub site: String,
