@@ -11,6 +11,7 @@ mod limits;
 mod plugins;
 mod reading;
 mod recipes;
+mod replay;
 mod rules_dtype;
 mod rules_files;
 mod rules_lora;

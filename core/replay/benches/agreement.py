@@ -1,6 +1,6 @@
 """Trains a real model in PyTorch under the usual cures for float16 AdamW, and prints replay's figures beside it.
 
-python core/replay/benches/agreement.py target/release/audit PATH/TO/MODEL
+python core/replay/benches/agreement.py target/release/audit PATH/TO/MODEL [FIX...]
 """
 
 import json
@@ -56,13 +56,13 @@ def show(name: str, losses: list[Any], ratio: float | None, cosine: float | None
     print(f"  {name:8}", *(f"{float(loss):8.4f}" for loss in losses), figures, verdict, flush=True)
 
 
-def main(audit: str, model: str) -> None:
+def main(audit: str, model: str, *chosen: str) -> None:
     ids = AutoTokenizer.from_pretrained(model)(TEXT, return_tensors="pt").input_ids
     reference = None
     with tempfile.TemporaryDirectory() as folder:
         rows = Path(folder, "row.jsonl")
         rows.write_text(json.dumps({"input_ids": ids[0].tolist()}))
-        for fix in FIXES:
+        for fix in [FIXES[0], *chosen] if chosen else FIXES:
             print(fix)
             losses, update = train(model, ids, fix)
             reference = reference or update

@@ -66,7 +66,8 @@ def main(audit: str, place: str) -> None:
     rows = write_rows(folder / "rows.jsonl", 1, 64)
     run = replay(audit, place, rows, 1, "lora_r=16 lora_alpha=32 lora_targets=all-linear lr=1e-4")
     baseline = run.output["baseline"]
-    print(f"{run.seconds:.0f} s, {run.gibibytes:.2f} GiB, loss {baseline['steps'][0]['loss']}, then {baseline['loss_after']}")
+    before, after = baseline["steps"][0]["loss"], baseline["loss_after"]
+    print(f"{run.seconds:.0f} s, {run.gibibytes:.2f} GiB, loss {before}, then {after}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-//! Whole steps, against what PyTorch did (`fixtures/make.py`) and on faults planted in the same tiny models.
+//! Whole steps, against what PyTorch did (`fixtures/record.py`) and on faults planted in the same tiny models.
 
 mod diagnosis;
 mod fixture;
