@@ -119,3 +119,13 @@ fn a_fix_to_what_is_supervised_reads_the_rows_again() {
     assert_eq!(ran.report()["baseline"]["steps"][0]["loss"], "nan");
     assert_eq!(verdicts(&ran.report()), ["confirmed"]);
 }
+
+#[test]
+fn a_float16_lora_in_a_larger_model_is_replayed_without_the_modules_around_it() {
+    let report =
+        report("@half-lora/start.pth --base @int8-ppo/base --config @half-lora/config.py --data @train.jsonl", 1);
+    let (fault, note) = (&report["baseline"]["first_non_finite"], &report["baseline"]["notes"][0]);
+    assert!(fault["phase"] == "optimizer" && fault["site"].as_str().unwrap().contains("lora_A"), "{fault}");
+    assert!(note.as_str().unwrap().contains("llama_proj.weight"), "{note}");
+    assert_eq!(verdicts(&report).last(), Some(&"confirmed"));
+}

@@ -62,6 +62,7 @@ fn outcome(index: usize, step: &Step, fault: Option<&Fault>) -> String {
             ];
             let losses = losses.into_iter().filter(|(share, _)| *share >= WORTH_SAYING);
             let mut remarks: Vec<_> = losses.map(|(share, what)| format!("{} {what}", percent(share))).collect();
+            remarks.extend((step.grad_norm.0 == 0.0).then(|| "every gradient is 0, so nothing is learnt".to_owned()));
             remarks.extend(step.loss_scale.map(|scale| format!("loss scale {}", number(scale.0))));
             ["finite".to_owned()].into_iter().chain(remarks).collect::<Vec<_>>().join("; ")
         }
@@ -146,7 +147,8 @@ fn conclusion(replayed: &Replayed, run: &Run) -> String {
             lines.push(format!("Confirmed for {}.{lead}", extent(run)));
             lines.extend(how_to_apply.iter().map(|line| format!("- {line}")));
         }
-        None if run.first_non_finite.is_none() && replayed.fixes.is_empty() => {}
+        None if replayed.fixes.is_empty() && (run.first_non_finite.is_none() || !replayed.report.errors.is_empty()) => {
+        }
         None => lines.push("No fix is confirmed. Try another with --fix KEY=VALUE.".to_owned()),
     }
     prose(lines)

@@ -74,7 +74,12 @@ pub struct Settings {
 impl Settings {
     pub fn new(recipe: &Recipe, rows: &[Row]) -> Result<Self> {
         let read = Reader(recipe);
-        read.choice("quantize", &[("none", ())])?;
+        if let Some(method) = recipe.value("quantize").as_str().filter(|method| *method != "none") {
+            return Err(Error::Setting(format!(
+                "replay does not implement quantize={method} ({}); add --set quantize=none to replay it unquantized",
+                recipe.cite("quantize")
+            )));
+        }
         let optimizer = read.choice("optimizer", OPTIMIZERS)?.unwrap_or(Optimizer::AdamW);
         let default_decay = if optimizer == Optimizer::AdamW { 0.01 } else { 0.0 };
         let settings = Self {

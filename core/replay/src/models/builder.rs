@@ -83,20 +83,24 @@ impl<'a> Builder<'a> {
 
     /// The parameters, and notes on what was assumed or left out.
     pub fn finish(self) -> Result<(Vec<Parameter>, Vec<String>)> {
-        if let unused @ [_, ..] = self.adapter.left().as_slice() {
+        let any_trains = self.parameters.iter().any(|parameter| parameter.trains);
+        // A file of whatever trains may hold modules around the language model, such as a vision projection.
+        let unused = self.adapter.left();
+        let is_misfit = self.lora.has_config() || !any_trains || unused.iter().any(|name| name.contains(".lora_"));
+        if !unused.is_empty() && is_misfit {
             return Err(Error::Adapter(format!(
                 "replay has no place in the model for {}; check that --base is the model it was trained on",
                 text::fold_names(unused)
             )));
         }
-        if !self.parameters.iter().any(|parameter| parameter.trains) {
+        if !any_trains {
             return Err(Error::Setting(format!(
                 "lora_targets={} names no linear module, so nothing would train; choose with --set lora_targets=...",
                 self.settings.lora_targets.join(",")
             )));
         }
         let mut notes = Vec::new();
-        if let unused @ [_, ..] = self.weights.left().as_slice() {
+        if let unused @ [_, ..] = [self.weights.left(), unused].concat().as_slice() {
             notes.push(format!("config.json has no place for {}, which replay left out", text::fold_names(unused)));
         }
         if self.lora.alpha().is_none() && self.parameters.iter().any(|parameter| parameter.kind == Kind::LoraA) {
