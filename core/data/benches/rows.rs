@@ -1,6 +1,6 @@
 //! 1 GB of tokenized JSON Lines through the label-mask plugin, against a Python loop that only parses it.
 //!
-//! `cargo bench -p ckpt-audit-data`; the file is written to the temporary folder, and read from the page cache.
+//! `cargo bench --bench rows`; the file is written to the temporary folder, and read from the page cache.
 
 use std::error::Error;
 use std::fs::{self, File};

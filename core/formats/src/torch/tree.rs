@@ -11,7 +11,7 @@ use crate::pickle::{Budget, Id, Instance, Object, Pickle};
 use crate::{Checkpoint, Fault, limits};
 
 /// Charged for every node. Shared containers are copied, and the plugins get copies of the tree.
-const BYTES_PER_NODE: u64 = 128;
+const BYTES_PER_NODE: u64 = 192;
 
 type Entries = Vec<(String, Value)>;
 
