@@ -49,6 +49,7 @@ fn text_from_a_file_stays_text() {
 
 #[test]
 fn tables_fit_the_width() {
+    Ran::of(Scratch::new().command("@broken.pth").env("COLUMNS", "0")).says("1 NaN value in model/3.weight");
     for line in ["@half-adamw/checkpoint-3", "inspect @healthy-run", "plugins", "explain fp16-adam"] {
         let ran = Ran::of(Scratch::new().command(line).env("COLUMNS", "72"));
         assert!(

@@ -66,6 +66,17 @@ fn updates_are_lost_below_half_a_rounding_step() {
 }
 
 #[test]
+fn bfloat16_is_not_advised_for_weights_that_train() {
+    let scratch = Scratch::new();
+    scratch.safetensors("a.safetensors", &[("fc.weight", weight(&[4, 4]).to(Dtype::BF16))]);
+    let change = |more: &str| {
+        scratch.json(&format!("a.safetensors --set optimizer=sgd --set dtype=fp16 {more}")).list("findings")[0]["change"].clone()
+    };
+    assert_eq!(change(""), json!({"dtype": "float32", "autocast": "bfloat16"}));
+    assert_eq!(change("--set lora_r=4"), json!({"dtype": "bfloat16"}));
+}
+
+#[test]
 fn float16_needs_range_and_a_scale() {
     planned("@tiny-llama", "autocast=float16").finds(&["warning dtype-mismatch/unscaled-fp16"]);
     planned("@tiny-llama", "autocast=float16 loss_scale=1024").finds(&[]);

@@ -48,9 +48,12 @@ fn table() -> Table {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_content_arrangement(ContentArrangement::Dynamic).style_text_only();
     let columns = std::env::var("COLUMNS").ok().and_then(|columns| columns.parse().ok());
-    if let Some(width) = columns.or(table.width()).filter(|&width| width > 0) {
-        table.set_width(width);
-    }
+    // A terminal that was never given a size, as in some CI jobs, reports 0.
+    match columns.or(table.width()) {
+        Some(0) => table.set_width(u16::MAX),
+        Some(width) => table.set_width(width),
+        None => &mut table,
+    };
     if std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty()) {
         table.force_no_tty();
     }

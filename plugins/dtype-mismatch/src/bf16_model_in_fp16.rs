@@ -12,7 +12,7 @@ pub const RULE: Rule = Rule::new(
      Use bfloat16 or, on a GPU without it, float32.",
 );
 
-pub fn check(run: &Run, _: &Trainables, report: &mut Report) -> Result<()> {
+pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<()> {
     let recipe = run.recipe();
     let keys: Vec<_> = ["dtype", "autocast"].into_iter().filter(|key| recipe.dtype(key) == Some(Dtype::F16)).collect();
     let elements = |only: Option<Dtype>| {
@@ -25,7 +25,12 @@ pub fn check(run: &Run, _: &Trainables, report: &mut Report) -> Result<()> {
             "{stored} of the weights are stored as bfloat16 and will run in float16 ({cause}), where activations past 65504 overflow"
         );
         let finding = Finding::warning(&RULE, message).fix("compute in bfloat16").evidence("share", share);
-        report.add(keys.iter().fold(finding, |finding, key| finding.change(key, "bfloat16")));
+        // Weights that train would lose their updates in bfloat16, so only the arithmetic should move there.
+        let trains_them = !recipe.flag("master_weights") && trainables.all.iter().any(|t| t.set_by == Some("dtype"));
+        report.add(match trains_them && *first == "dtype" {
+            true => finding.change("dtype", "float32").change("autocast", "bfloat16"),
+            false => keys.iter().fold(finding, |finding, key| finding.change(key, "bfloat16")),
+        });
     }
     Ok(())
 }
