@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use ckpt_audit_data::Dataset;
+use ckpt_audit_formats::Checkpoint;
 use ckpt_audit_recipe::{Given, advise};
 use ckpt_audit_scan::Kernel;
 use ckpt_audit_sdk::abi::Tables;
@@ -39,11 +40,18 @@ pub(crate) struct Subject {
     pub label: PathBuf,
     pub scanned: Scanned,
     pub base: Option<Rc<Base>>,
+    /// Where its tokenizer is looked for.
+    pub folders: Vec<PathBuf>,
     pub data: Option<Dataset>,
     pub tables: Tables,
 }
 
 impl Subject {
+    /// Its files and then its base's, in the order of the file table.
+    pub fn files(&self) -> impl Iterator<Item = &Checkpoint> {
+        self.scanned.files.iter().chain(self.base.iter().flat_map(|base| &base.scanned.files))
+    }
+
     /// Streams the training data, if there is any.
     pub fn rows(&self, progress: &dyn Progress, visit: &mut dyn FnMut(&Row) -> ControlFlow<()>) -> Result<(), String> {
         let Some(data) = &self.data else { return Ok(()) };
@@ -94,7 +102,7 @@ impl<'a> Auditor<'a> {
         let scanned = Scanned::new(files, &label, self.kernel, self.progress);
         let tables = scanned.tables(base.as_ref().map(|base| &base.scanned));
         let tables = Tables { recipe, data: data.as_ref().map(Dataset::info), ..tables };
-        Ok(Subject { label, scanned, base, data, tables })
+        Ok(Subject { label, scanned, base, folders, data, tables })
     }
 
     fn base_of(&mut self, opened: &Opened) -> Result<Option<Rc<Base>>, String> {
@@ -116,8 +124,7 @@ impl<'a> Auditor<'a> {
         let tables = &subject.tables;
         let progress = self.progress;
         let rows = |visit: &mut dyn FnMut(&Row) -> ControlFlow<()>| subject.rows(progress, visit);
-        let files = subject.scanned.files.iter().chain(subject.base.iter().flat_map(|base| &base.scanned.files));
-        let supplier = FileSupplier::new(files, &rows);
+        let supplier = FileSupplier::new(subject.files(), &rows);
         let session = Session::new(tables, &supplier);
         let mut reported = HashSet::new();
         for plugin in self.plugins.iter().map(|plugin| &plugin.handle) {

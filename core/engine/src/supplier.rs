@@ -1,4 +1,4 @@
-//! Answers plugins' requests for values.
+//! Answers requests for values, from plugins and from replay.
 
 use std::cell::RefCell;
 use std::ops::ControlFlow;
@@ -12,38 +12,53 @@ const READERS_KEPT: usize = 4;
 
 pub(crate) type Rows<'a> = &'a dyn Fn(&mut dyn FnMut(&Row) -> ControlFlow<()>) -> Result<(), String>;
 
+/// Where each tensor of the tensor table is stored.
+pub(crate) struct StoredTensors<'a>(Vec<(&'a Checkpoint, &'a StoredTensor)>);
+
+impl<'a> StoredTensors<'a> {
+    pub fn new(files: impl IntoIterator<Item = &'a Checkpoint>) -> Self {
+        Self(files.into_iter().flat_map(|file| file.tensors.iter().map(move |tensor| (file, tensor))).collect())
+    }
+
+    /// Fills `out` with elements from `first` on. Gives back the reader, which may be `kept` for the next read.
+    pub fn read(
+        &self,
+        index: usize,
+        first: u64,
+        out: &mut [u8],
+        kept: Option<ElementReader<'a>>,
+    ) -> Result<ElementReader<'a>, String> {
+        let (file, tensor) = self.0[index];
+        let reader = kept.map_or_else(|| ElementReader::new(file, tensor), Ok);
+        let read = reader.and_then(|mut reader| reader.read(first, out).map(|()| reader));
+        read.map_err(|fault| format!("{}: could not read {}: {fault}", file.path.display(), tensor.name))
+    }
+}
+
 pub(crate) struct FileSupplier<'a> {
-    /// In the order of the tensor table.
-    tensors: Vec<(&'a Checkpoint, &'a StoredTensor)>,
+    tensors: StoredTensors<'a>,
     readers: RefCell<Vec<(usize, ElementReader<'a>)>>,
     rows: Rows<'a>,
 }
 
 impl<'a> FileSupplier<'a> {
     pub fn new(files: impl IntoIterator<Item = &'a Checkpoint>, rows: Rows<'a>) -> Self {
-        let tensors =
-            files.into_iter().flat_map(|file| file.tensors.iter().map(move |tensor| (file, tensor))).collect();
-        Self { tensors, readers: RefCell::default(), rows }
+        Self { tensors: StoredTensors::new(files), readers: RefCell::default(), rows }
     }
 }
 
 impl Supplier for FileSupplier<'_> {
     fn stored(&self, index: usize, first: u64, out: &mut [u8]) -> Result<(), String> {
-        let (file, tensor) = self.tensors[index];
-        let explain = |fault| format!("{}: could not read {}: {fault}", file.path.display(), tensor.name);
         let mut readers = self.readers.borrow_mut();
-        let mut reader = match readers.iter().position(|(kept, _)| *kept == index) {
-            Some(place) => readers.remove(place).1,
-            None => ElementReader::new(file, tensor).map_err(explain)?,
-        };
-        reader.read(first, out).map_err(explain)?;
+        let kept = readers.iter().position(|(kept, _)| *kept == index).map(|place| readers.remove(place).1);
+        let reader = self.tensors.read(index, first, out, kept)?;
         readers.insert(0, (index, reader));
         readers.truncate(READERS_KEPT);
         Ok(())
     }
 
     fn floats(&self, index: usize, first: u64, out: &mut [f32]) -> Result<(), String> {
-        let (file, tensor) = self.tensors[index];
+        let (file, tensor) = self.tensors.0[index];
         if !tensor.is_numeric() {
             return Err(format!("{}: {} holds packed bits, which are no floats", file.path.display(), tensor.name));
         }

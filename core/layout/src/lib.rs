@@ -43,6 +43,11 @@ pub fn link(files: &[Checkpoint], tensors: &mut [Tensor], config: &Value) {
     links.into_iter().for_each(|(tensor, parameter)| tensors[tensor].parameter = Some(parameter));
 }
 
+/// Whether a weight is in a running average of the model, which has its shapes and is never what is trained.
+pub fn is_average(weight: &Tensor) -> bool {
+    weight.container().split(['/', '_']).any(|word| matches!(word, "ema" | "swa"))
+}
+
 /// One state dict's parameters.
 struct Model<'a> {
     parameters: Vec<&'a Tensor>,
@@ -75,11 +80,8 @@ fn models_for<'a>(
             containers[place].push(tensor);
         }
     }
-    // An average of the weights has their shapes, and is never what is trained.
-    let is_average =
-        |parameters: &[&Tensor]| parameters[0].container().split(['/', '_']).any(|word| matches!(word, "ema" | "swa"));
-    if !containers.iter().all(|parameters| is_average(parameters)) {
-        containers.retain(|parameters| !is_average(parameters));
+    if !containers.iter().all(|parameters| is_average(parameters[0])) {
+        containers.retain(|parameters| !is_average(parameters[0]));
     }
     let into_model = |parameters: Vec<&'a Tensor>| match parameters.iter().all(|t| files[t.file].format.keeps_order()) {
         true => Model { parameters, is_ordered: true },

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use crate::check::{Auditor, Subject};
 use crate::discover::discover;
-use crate::load::{Opened, model_folders, open};
+use crate::load::{Opened, open};
 use crate::{Assignment, Plugins, Progress, Report, Request};
 use model::Model;
 pub use rows::RowChoice;
@@ -69,12 +69,11 @@ pub fn replay(
     let data = request.data.as_deref().ok_or("replay needs rows to train on; add --data FILE")?;
     let mut auditor = Auditor::new(request, plugins, progress)?;
     let opened = the_checkpoint(request, &mut auditor.report)?;
-    let place = Opened { folder: opened.folder.clone(), ..Opened::default() };
     let subject = auditor.prepare(opened)?;
     auditor.run_plugins(&subject);
 
     let mut replayed = Replayed { report: auditor.finish(), ..Replayed::default() };
-    let job = Job { subject: &subject, place: &place, data, options, progress };
+    let job = Job { subject: &subject, data, options, progress };
     if let Err(error) = job.run(&mut replayed) {
         replayed.report.fail(error);
     }
@@ -101,8 +100,6 @@ fn the_checkpoint(request: &Request, report: &mut Report) -> Result<Opened, Stri
 
 struct Job<'a> {
     subject: &'a Subject,
-    /// Where the checkpoint lies, for finding its tokenizer.
-    place: &'a Opened,
     data: &'a Path,
     options: &'a ReplayOptions,
     progress: &'a dyn Progress,
@@ -147,8 +144,8 @@ impl Job<'_> {
         } else {
             let mut reread = None;
             if TOKENIZING.iter().any(|key| !change.get(key).is_null()) {
-                let folders = model_folders(self.place, subject.base.as_ref().map(|base| &base.folder));
-                let data = Dataset::open(self.data, &folders, &fixed_recipe).map_err(|error| error.to_string())?;
+                let data =
+                    Dataset::open(self.data, &subject.folders, &fixed_recipe).map_err(|error| error.to_string())?;
                 reread = Some(wanted.read(&data, self.progress)?);
             }
             let fixed = Trial { recipe: &fixed_recipe, rows: &reread.as_ref().unwrap_or(&rows).kept, ..trial };

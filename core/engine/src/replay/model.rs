@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use ckpt_audit_formats::{Checkpoint, ElementReader, SavedOptimizer, StoredTensor, saved_optimizers};
+use ckpt_audit_formats::{SavedOptimizer, saved_optimizers};
+use ckpt_audit_layout::is_average;
 use ckpt_audit_replay::{Adapter, SavedState, Source, Stored, Weight};
 use ckpt_audit_sdk::text::count;
 use ckpt_audit_sdk::{Origin, Role, Tensor, Value};
 
 use crate::check::Subject;
+use crate::supplier::StoredTensors;
 
 /// Options of a saved parameter group that change the update, and that no setting stands for.
 const OTHER_UPDATES: [&str; 4] = ["amsgrad", "nesterov", "maximize", "dampening"];
@@ -18,23 +20,19 @@ pub struct Model<'a> {
     pub config_path: &'a Path,
     pub weights_path: &'a Path,
     pub notes: Vec<String>,
-    /// In the order of the tensor table.
-    tensors: Vec<(&'a Checkpoint, &'a StoredTensor)>,
+    tensors: StoredTensors<'a>,
 }
 
 impl Source for Model<'_> {
     fn read(&self, id: usize, first: u64, out: &mut [u8]) -> Result<(), String> {
-        let (file, tensor) = self.tensors[id];
-        let read = ElementReader::new(file, tensor).and_then(|mut reader| reader.read(first, out));
-        read.map_err(|fault| format!("{}: could not read {}: {fault}", file.path.display(), tensor.name))
+        self.tensors.read(id, first, out, None).map(drop)
     }
 }
 
 impl<'a> Model<'a> {
     pub fn new(subject: &'a Subject) -> Result<Self, String> {
         let label = subject.label.display();
-        let files = || subject.scanned.files.iter().chain(subject.base.iter().flat_map(|base| &base.scanned.files));
-        if let Some(file) = files().find(|file| file.is_damaged()) {
+        if let Some(file) = subject.files().find(|file| file.is_damaged()) {
             let path = file.path.display();
             return Err(format!("{path}: it is damaged, so no step can be run; use an earlier save or fetch it again"));
         }
@@ -42,7 +40,7 @@ impl<'a> Model<'a> {
         if adapter_config.is_some() && subject.base.is_none() {
             return Err(format!("{label}: it is an adapter, and its base model was not found; add --base DIR"));
         }
-        let config = files().filter(|file| file.name() == "config.json");
+        let config = subject.files().filter(|file| file.name() == "config.json");
         let config = config.min_by_key(|file| !file.metadata.has("model_type")).ok_or_else(|| {
             format!("{label}: no config.json says which model this is; put it beside the weights, or add --base DIR")
         })?;
@@ -65,7 +63,7 @@ impl<'a> Model<'a> {
             config_path: &config.path,
             weights_path,
             notes: (states.unmatched > 0).then_some(note).into_iter().collect(),
-            tensors: files().flat_map(|file| file.tensors.iter().map(move |tensor| (file, tensor))).collect(),
+            tensors: StoredTensors::new(subject.files()),
         })
     }
 }
@@ -142,10 +140,8 @@ impl<'a> States<'a> {
                 && matches!(tensor.role, Role::Weight | Role::PackedBits)
                 && tensor.position.is_none()
         };
-        let is_average =
-            |tensor: &&Tensor| tensor.container().split(['/', '_']).any(|word| matches!(word, "ema" | "swa"));
         let weights = || self.tensors.iter().filter(is_weight);
-        let only_averages = weights().all(|tensor| is_average(&tensor));
+        let only_averages = weights().all(is_average);
         // Only when every parameter of the optimizer is accounted for is a weight without state known to be frozen.
         let is_left_out = origin == Origin::Subject && self.held > 0 && self.held == self.by_parameter.len();
         let fresh = SavedState { is_left_out, ..SavedState::default() };

@@ -73,7 +73,10 @@ fn least_size(file: &OpenFile) -> Option<u64> {
     // The shortest name of a storage, "data/0", is two bytes shorter than "data.pkl".
     let per_entry = LOCAL_HEADER + CENTRAL_HEADER + 2 * name_len.saturating_sub(2);
     let before = start + length + CENTRAL_HEADER + END_RECORD;
-    Storage::sizes(&pickle).values().try_fold(before, |total, size| total.checked_add(size.checked_add(per_entry)?))
+    Storage::all(&pickle)
+        .values()
+        .map(Storage::byte_len)
+        .try_fold(before, |total, size| total.checked_add(size.checked_add(per_entry)?))
 }
 
 fn entries(file: &OpenFile) -> Result<Vec<Blob>, Fault> {

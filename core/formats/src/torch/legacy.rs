@@ -8,7 +8,7 @@ use ckpt_audit_sdk::text::grouped;
 
 use super::storage::{Blobs, Storage};
 use super::{tree, unpickle};
-use crate::pickle::{Budget, Id, Object, Pickle};
+use crate::pickle::{Budget, Object, Pickle};
 use crate::{Blob, Checkpoint, Fault, Format, OpenFile};
 
 const MAGIC: f64 = 0x1950_a86a_20f9_469c_fc6c_u128 as f64;
@@ -82,15 +82,13 @@ pub(super) fn read_body(
     };
     let (_version, _machine, pickle, keys) = (next()?, next()?, next()?, next()?);
 
-    let referenced = (0..pickle.objects.len()).filter_map(|id| Storage::parse(&pickle, id as Id));
-    let by_key: std::collections::HashMap<_, _> = referenced.map(|storage| (storage.key, storage)).collect();
+    let by_key = Storage::all(&pickle);
     let mut storages = Vec::new();
     for &key in keys.list(keys.root) {
         let storage = keys.text(key).and_then(|key| by_key.get(key));
         let storage = storage.ok_or_else(|| Fault::malformed("it lists a storage that its pickle never uses"))?;
         budget.charge(storage.key.len() as u64)?;
-        let (start, len) =
-            (position.saturating_add(COUNT_BYTES), storage.numel.saturating_mul(storage.dtype.size() as u64));
+        let (start, len) = (position.saturating_add(COUNT_BYTES), storage.byte_len());
         storages.push(Placed { key: storage.key.to_owned(), numel: storage.numel, start, len });
         position = start.saturating_add(len);
     }

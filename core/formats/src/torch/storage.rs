@@ -36,10 +36,14 @@ impl<'a> Storage<'a> {
         })
     }
 
-    /// The size in bytes of every storage that the pickle refers to, by key.
-    pub fn sizes(pickle: &'a Pickle) -> HashMap<&'a str, u64> {
+    /// Every storage that the pickle refers to, by key.
+    pub fn all(pickle: &'a Pickle) -> HashMap<&'a str, Self> {
         let storages = (0..pickle.objects.len()).filter_map(|id| Self::parse(pickle, id as Id));
-        storages.map(|storage| (storage.key, storage.numel.saturating_mul(storage.dtype.size() as u64))).collect()
+        storages.map(|storage| (storage.key, storage)).collect()
+    }
+
+    pub fn byte_len(&self) -> u64 {
+        self.numel.saturating_mul(self.dtype.size() as u64)
     }
 }
 
