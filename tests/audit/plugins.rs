@@ -134,6 +134,6 @@ fn a_panic_stays_inside_its_plugin() {
         }
     }
     let tables = Tables { tensors: vec![Default::default()], ..Tables::default() };
-    let outcome = Session::new(&tables, &Faulty).check(&Handle::linked::<Faulty>().unwrap());
+    let outcome = Session::new(&tables, &Faulty).check(&Handle::linked::<Faulty>().unwrap(), &[]);
     assert_eq!(outcome.failure.as_deref(), Some("it panicked: inside a callback"));
 }

@@ -45,7 +45,8 @@ static int32_t check(const AuditRun *run) {
 }
 
 const AuditPlugin *audit_plugin_entry(void) {
-    static const AuditRule rule = {sizeof rule, AUDIT_TEXT("totals"), AUDIT_TEXT("Counts"), AUDIT_TEXT("Counts."), 0};
+    static const AuditRule rule = {sizeof rule, AUDIT_TEXT("totals"), AUDIT_TEXT("Counts"), AUDIT_TEXT("Counts."),
+                                   0, NULL, 0};
     static const AuditRule *const rules[] = {&rule};
     static const AuditPlugin plugin = {
         sizeof plugin, MAJOR, 0, AUDIT_TEXT("probe"), AUDIT_TEXT("1"), AUDIT_TEXT("Counts"), rules, 1, check};

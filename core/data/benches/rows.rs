@@ -69,7 +69,7 @@ fn audit(path: &Path) -> Result<(), Box<dyn Error>> {
     let mut data = host.0.info();
     data.eos = vec![END_TOKEN];
     let tables = Tables { tensors: vec![embedding], data: Some(data), ..Tables::default() };
-    let outcome = Session::new(&tables, &host).check(&Handle::linked::<LabelMask>()?);
+    let outcome = Session::new(&tables, &host).check(&Handle::linked::<LabelMask>()?, &[]);
     match (&outcome.failure, &outcome.supply_failure, &outcome.findings[..], &outcome.skipped[..]) {
         (None, None, [], []) => Ok(()),
         _ => Err(format!("the rows are healthy, but: {outcome:?}").into()),

@@ -127,8 +127,8 @@ impl<'a> Auditor<'a> {
         let supplier = FileSupplier::new(subject.files(), &rows);
         let session = Session::new(tables, &supplier);
         let mut reported = HashSet::new();
-        for plugin in self.plugins.iter().map(|plugin| &plugin.handle) {
-            let outcome = session.check(plugin);
+        for plugin in self.plugins.iter() {
+            let (outcome, plugin) = (plugin.check(&session, &[]), &plugin.handle);
             for finding in outcome.findings {
                 reported.extend(finding.observations.iter().copied());
                 self.report.findings.push(spell_out(finding, plugin, subject));

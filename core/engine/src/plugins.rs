@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::env::consts::DLL_SUFFIX;
 use std::path::{Path, PathBuf};
 
-use ckpt_audit_sdk::abi::host::{ENTRY_SYMBOL, Entry, Handle};
+use ckpt_audit_sdk::Value;
+use ckpt_audit_sdk::abi::host::{ENTRY_SYMBOL, Entry, Handle, Outcome, Session};
 use libloading::Library;
 
 const FILE_PREFIX: &str = "libaudit_plugin_";
@@ -22,6 +23,13 @@ pub struct Plugin {
     pub handle: Handle,
     /// `None` for a built-in.
     pub library: Option<PathBuf>,
+}
+
+impl Plugin {
+    /// `options` holds a rule without the plugin's name, one of its options and a value.
+    pub(crate) fn check(&self, session: &Session, options: &[(String, String, Value)]) -> Outcome {
+        session.check(&self.handle, options)
+    }
 }
 
 /// In the order of their names, so that a report does not depend on where they came from.

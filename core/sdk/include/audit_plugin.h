@@ -224,11 +224,14 @@ typedef struct AuditRead {
     uint32_t encoding, memory;
 } AuditRead;
 
+/* On the device, a chunk's copy is queued on the stream and may not be done. data is valid for work that is queued
+ * on that stream before visit returns, and read returns once that work has finished. */
 typedef struct AuditChunk {
     size_t size;
     uint64_t first, count;
     const void *data; /* aligned to 64 bytes; a device address under AUDIT_MEMORY_CUDA */
-    void *stream;     /* under AUDIT_MEMORY_CUDA, the CUstream to queue work on; its context is current */
+    uint64_t bytes;
+    void *stream; /* under AUDIT_MEMORY_CUDA, the run's cuda_stream */
 } AuditChunk;
 
 enum AuditSeverity {
@@ -263,23 +266,40 @@ typedef struct AuditRun {
     size_t setting_count;
     uint32_t training;     /* 1 if there is optimizer state or any training setting */
     const AuditData *data; /* NULL without --data */
+    void *cuda_stream;     /* NULL on the CPU; else a CUstream, whose primary context is current during check */
 
-    /* These two stop, and succeed, when visit returns other than 0. If they fail, the host reports why. */
+    /* The value in effect, of its default's kind; a number is always a FLOAT. Never NULL, and valid during check. */
+    const AuditValue *(*option)(void *context, AuditText rule, AuditText name);
+
+    /* These two stop, and succeed, when visit returns other than 0. If they fail, the host reports why.
+     * visit may call read. */
     int32_t (*read)(void *context, const AuditRead *request, int32_t (*visit)(void *user, const AuditChunk *chunk),
                     void *user);
     int32_t (*rows)(void *context, int32_t (*visit)(void *user, const AuditRow *row), void *user);
 
     void (*report)(void *context, const AuditFinding *finding);
-    /* Says that a rule could not be checked. An empty rule stands for the whole plugin. */
+    /* Says that a rule applies and could not be checked, which the report shows. An empty rule stands for the whole
+     * plugin. */
     void (*skip)(void *context, AuditText rule, AuditText reason);
+    /* Likewise, that it had nothing to look at. This is shown only to a user who requires the rule. */
+    void (*inapplicable)(void *context, AuditText rule, AuditText reason);
     /* Says why check is about to return a failure. */
     void (*fail)(void *context, AuditText reason);
 } AuditRun;
+
+/* A threshold or switch that users set in audit.toml. The name "severity" is taken. */
+typedef struct AuditOption {
+    size_t size;
+    AuditText name, summary;
+    AuditValue default_value; /* a number, a boolean, a text or a list of texts; it gives the option its type */
+} AuditOption;
 
 typedef struct AuditRule {
     size_t size;
     AuditText name, summary, explanation;
     uint32_t symptom; /* 1 if it finds damage rather than its cause; causes are listed first */
+    const AuditOption *const *options;
+    size_t option_count;
 } AuditRule;
 
 /* size, abi_major and abi_minor keep their places in every major version. */

@@ -112,6 +112,7 @@ pub struct Report {
     pub(crate) findings: Vec<Finding>,
     /// Rule and reason; an empty rule stands for the whole plugin.
     pub(crate) skipped: Vec<(String, String)>,
+    pub(crate) inapplicable: Vec<(String, String)>,
 }
 
 impl Report {
@@ -120,7 +121,7 @@ impl Report {
         self.findings.push(finding);
     }
 
-    /// Says that a rule applies but could not be checked.
+    /// Says that a rule applies but could not be checked, as for a missing `--base`. The report shows it.
     pub fn skip(&mut self, rule: &Rule, reason: impl Into<String>) {
         self.skipped.push((rule.name.to_owned(), reason.into()));
     }
@@ -128,5 +129,16 @@ impl Report {
     /// Says that none of the plugin's rules could be checked.
     pub fn skip_all(&mut self, reason: impl Into<String>) {
         self.skipped.push((String::new(), reason.into()));
+    }
+
+    /// Says that a rule had nothing to look at, as for `no optimizer state`. It is shown only to a user who asks for
+    /// the rule with `--require`, which then fails.
+    pub fn inapplicable(&mut self, rule: &Rule, reason: impl Into<String>) {
+        self.inapplicable.push((rule.name.to_owned(), reason.into()));
+    }
+
+    /// Says that the whole plugin had nothing to look at.
+    pub fn inapplicable_all(&mut self, reason: impl Into<String>) {
+        self.inapplicable.push((String::new(), reason.into()));
     }
 }

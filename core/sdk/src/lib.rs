@@ -38,8 +38,10 @@ mod coded;
 #[allow(unsafe_code, missing_docs)]
 pub mod abi;
 mod data;
+mod device;
 mod file;
 mod finding;
+mod option;
 mod plugin;
 mod recipe;
 mod run;
@@ -48,8 +50,10 @@ pub mod text;
 mod value;
 
 pub use data::{Data, IGNORE_INDEX, Row, Sequence, Side};
+pub use device::DeviceChunk;
 pub use file::{File, Observation, Observed};
 pub use finding::{Finding, Report, Severity};
+pub use option::RuleOption;
 pub use plugin::{Error, Plugin, Result, Rule};
 pub use recipe::{Recipe, Setting, Source};
 pub use run::Run;

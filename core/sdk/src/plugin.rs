@@ -1,3 +1,4 @@
+use crate::option::AnyOption;
 use crate::{Report, Run};
 
 /// Why a plugin could not finish. The run exits 2 and shows it.
@@ -28,17 +29,23 @@ pub struct Rule {
     pub(crate) summary: &'static str,
     pub(crate) explanation: &'static str,
     pub(crate) symptom: bool,
+    pub(crate) options: &'static [&'static dyn AnyOption],
 }
 
 impl Rule {
     /// A rule with its name after the `/`, one line for lists, and the text of `audit explain`.
     pub const fn new(name: &'static str, summary: &'static str, explanation: &'static str) -> Self {
-        Self { name, summary, explanation, symptom: false }
+        Self { name, summary, explanation, symptom: false, options: &[] }
     }
 
     /// Marks the rule as finding damage rather than its cause, so that reports list it after the causes.
     pub const fn symptom(self) -> Self {
         Self { symptom: true, ..self }
+    }
+
+    /// Declares its [`RuleOption`](crate::RuleOption)s, as in `.options(&[&LIMIT, &STRICT])`.
+    pub const fn options(self, options: &'static [&'static dyn AnyOption]) -> Self {
+        Self { options, ..self }
     }
 }
 

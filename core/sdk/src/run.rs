@@ -1,7 +1,12 @@
+use std::ffi::c_void;
 use std::ops::Range;
 
+use crate::abi::raw::{ENCODING_FLOAT32, ENCODING_STORED};
 use crate::abi::{Connection, Tables};
-use crate::{Data, File, Observation, Observed, Origin, Recipe, Result, Row, Tensor, Value};
+use crate::option::OptionType;
+use crate::{
+    Data, DeviceChunk, File, Observation, Observed, Origin, Recipe, Result, Row, Rule, RuleOption, Tensor, Value,
+};
 
 /// One checkpoint, with all that is known of how it will be trained.
 pub struct Run<'host> {
@@ -33,6 +38,12 @@ impl Run<'_> {
     /// The training data, if `--data` was given.
     pub fn data(&self) -> Option<&Data> {
         self.tables.data.as_ref()
+    }
+
+    /// The value of one of a rule's options: what `audit.toml` gives, or else its default. It is an `f64`, a `bool`,
+    /// a `String` or a `Vec<String>`. To ask for an option that the rule does not declare fails the run.
+    pub fn option<T: OptionType>(&self, rule: &Rule, option: &RuleOption<T>) -> T::Owned {
+        T::decode(&self.host.option(rule.name, option.name))
     }
 
     /// The file with this name, such as `config.json`: the subject's own, or else its base's.
@@ -94,6 +105,32 @@ impl Run<'_> {
         let mut values = Vec::new();
         self.chunks(tensor, elements, |_, chunk| values.extend_from_slice(chunk))?;
         Ok(values)
+    }
+
+    /// The `CUstream` of a run on a CUDA device. The device's primary context is current during the check.
+    pub fn cuda_stream(&self) -> Option<*mut c_void> {
+        Some(self.host.cuda_stream()).filter(|stream| !stream.is_null())
+    }
+
+    /// Like [`chunks`](Self::chunks), with the float32 elements on the CUDA device. It returns once the work that
+    /// `visit` queued has finished. Without a [`cuda_stream`](Self::cuda_stream) it fails the run.
+    pub fn device_chunks(
+        &self,
+        tensor: &Tensor,
+        elements: Range<u64>,
+        mut visit: impl FnMut(DeviceChunk),
+    ) -> Result<()> {
+        self.host.read_on_device(tensor, elements, ENCODING_FLOAT32, &mut visit)
+    }
+
+    /// Like [`device_chunks`](Self::device_chunks), with the elements in their stored dtype.
+    pub fn stored_device_chunks(
+        &self,
+        tensor: &Tensor,
+        elements: Range<u64>,
+        mut visit: impl FnMut(DeviceChunk),
+    ) -> Result<()> {
+        self.host.read_on_device(tensor, elements, ENCODING_STORED, &mut visit)
     }
 
     /// Streams every row of the training data, in file order. Each call reads the file again.

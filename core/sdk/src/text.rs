@@ -75,6 +75,14 @@ pub fn split_layer(name: &str) -> Option<(&str, u64, &str)> {
     None
 }
 
+/// Whether a name is that of a part of a LoRA adapter, as PEFT, kohya, diffusers, loralib or torchtune spell it.
+pub fn is_lora(name: &str) -> bool {
+    name.match_indices("lora").any(|(at, word)| {
+        !name[..at].ends_with(|before: char| before.is_alphanumeric())
+            && name[at + word.len()..].starts_with(['_', '.'])
+    })
+}
+
 /// Tensor names with their layer numbers folded: `model.layers.{0..29}.mlp.up_proj.weight`.
 /// Names that cover the same layers become one pattern, with `{up_proj,down_proj}` or, for many, `*`.
 pub fn fold_names(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
@@ -140,6 +148,14 @@ mod tests {
         assert_eq!(fold_names([0, 1, 2, 7].map(|n| format!("h.{n}.mlp.weight"))), "h.{0..2,7}.mlp.weight");
         assert_eq!(fold_names(["h.0.up.weight", "h.0.down.weight"]), "h.0.{up,down}.weight");
         assert_eq!(fold_names(["model/3.weight", "norm"]), "model/3.weight, norm");
+    }
+
+    #[test]
+    fn lora_is_a_whole_word() {
+        for name in ["q.lora_A.weight", "lora_unet_up.alpha", "to_q.lora.down.weight", "attn.to_q_lora.up.weight"] {
+            assert!(is_lora(name), "{name}");
+        }
+        assert!(!is_lora("flora_head.weight") && !is_lora("exploration.weight") && !is_lora("lora/fc.weight"));
     }
 
     #[test]

@@ -10,7 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use super::decode;
 use super::encode::{Arena, text};
 use super::raw::*;
-use crate::{Plugin, Report, Result, Row, Rule, Run, Tensor};
+use crate::{DeviceChunk, Plugin, Report, Result, Row, Rule, Run, Tensor, Value};
 
 thread_local! {
     static PANIC_PLACE: RefCell<String> = const { RefCell::new(String::new()) };
@@ -26,14 +26,8 @@ unsafe impl Sync for Descriptor {}
 
 impl Descriptor {
     pub fn of<P: Plugin>() -> Self {
-        let describe = |rule: &Rule| AuditRule {
-            size: size_of::<AuditRule>(),
-            name: text(rule.name),
-            summary: text(rule.summary),
-            explanation: text(rule.explanation),
-            symptom: rule.symptom.into(),
-        };
         let arena = Box::leak(Box::new(Arena::default()));
+        let rules = P::RULES.iter().map(|rule| describe(rule, arena)).collect();
         let plugin = AuditPlugin {
             size: size_of::<AuditPlugin>(),
             abi_major: ABI_MAJOR,
@@ -41,7 +35,7 @@ impl Descriptor {
             name: text(P::NAME),
             version: text(P::VERSION),
             summary: text(P::SUMMARY),
-            rules: arena.pointers(P::RULES.iter().map(describe).collect()),
+            rules: arena.pointers(rules),
             rule_count: P::RULES.len(),
             check: Some(check::<P>),
         };
@@ -58,6 +52,25 @@ impl Descriptor {
 
     pub fn as_ptr(&self) -> *const AuditPlugin {
         self.0
+    }
+}
+
+fn describe(rule: &Rule, arena: &mut Arena<'static>) -> AuditRule {
+    let options = rule.options.iter().map(|option| option.parts()).map(|(name, summary, default)| AuditOption {
+        size: size_of::<AuditOption>(),
+        name: text(name),
+        summary: text(summary),
+        default_value: arena.value(Box::leak(Box::new(default))),
+    });
+    let options = options.collect();
+    AuditRule {
+        size: size_of::<AuditRule>(),
+        name: text(rule.name),
+        summary: text(rule.summary),
+        explanation: text(rule.explanation),
+        symptom: rule.symptom.into(),
+        options: arena.pointers(options),
+        option_count: rule.options.len(),
     }
 }
 
@@ -88,30 +101,53 @@ pub(crate) struct Connection<'host> {
 }
 
 impl Connection<'_> {
+    pub fn cuda_stream(&self) -> *mut c_void {
+        self.run.cuda_stream
+    }
+
+    pub fn option(&self, rule: &str, name: &str) -> Value {
+        // SAFETY: the host's own function, with its context, during `check`; it returns a value that is valid as long.
+        let given = self.run.option.and_then(|get| unsafe { get(self.run.context, text(rule), text(name)).as_ref() });
+        // SAFETY: as above.
+        given.map_or(Value::Null, |value| unsafe { decode::value(value) })
+    }
+
     pub fn read_floats(&self, tensor: &Tensor, elements: Range<u64>, visit: &mut dyn FnMut(u64, &[f32])) -> Result<()> {
-        self.read(tensor, elements, ENCODING_FLOAT32, &mut |chunk| {
+        self.read(tensor, elements, (ENCODING_FLOAT32, MEMORY_HOST), &mut |chunk| {
             // SAFETY: a float32 chunk holds `count` aligned values until this callback returns.
             visit(chunk.first, unsafe { decode::slice(chunk.data.cast(), chunk.count as usize) });
         })
     }
 
     pub fn read_stored(&self, tensor: &Tensor, elements: Range<u64>, visit: &mut dyn FnMut(u64, &[u8])) -> Result<()> {
-        // The size comes from the host's table, since the caller's copy of the tensor may have been edited.
-        // SAFETY: the table is valid during `check`.
-        let listed = unsafe { decode::slice(self.run.tensors, self.run.tensor_count) }.get(tensor.index);
-        // SAFETY: as above.
-        let dtype = crate::Dtype::from_code(listed.map_or(0, |&listed| unsafe { decode::sized(listed) }.dtype));
-        self.read(tensor, elements, ENCODING_STORED, &mut |chunk| {
-            // SAFETY: a stored chunk holds `count` elements of the tensor's dtype until this callback returns.
-            visit(chunk.first, unsafe { decode::slice(chunk.data.cast(), chunk.count as usize * dtype.size()) });
+        self.read(tensor, elements, (ENCODING_STORED, MEMORY_HOST), &mut |chunk| {
+            // SAFETY: a chunk holds `bytes` bytes until this callback returns.
+            visit(chunk.first, unsafe { decode::slice(chunk.data.cast(), chunk.bytes as usize) });
         })
+    }
+
+    pub fn read_on_device(
+        &self,
+        tensor: &Tensor,
+        elements: Range<u64>,
+        encoding: u32,
+        visit: &mut dyn FnMut(DeviceChunk),
+    ) -> Result<()> {
+        self.read(
+            tensor,
+            elements,
+            (encoding, MEMORY_CUDA),
+            &mut |&AuditChunk { first, count, data, stream, .. }| {
+                visit(DeviceChunk { first, count, address: data.addr() as u64, stream });
+            },
+        )
     }
 
     fn read(
         &self,
         tensor: &Tensor,
         elements: Range<u64>,
-        encoding: u32,
+        (encoding, memory): (u32, u32),
         visit: &mut dyn FnMut(&AuditChunk),
     ) -> Result<()> {
         let read = self.run.read.ok_or("this host cannot read tensors")?;
@@ -121,7 +157,7 @@ impl Connection<'_> {
             first: elements.start,
             count: elements.end.saturating_sub(elements.start),
             encoding,
-            memory: MEMORY_HOST,
+            memory,
         };
         // SAFETY: the host's own function, with its context, during `check`.
         match with_callback(visit, |visit, user| unsafe { read(self.run.context, &request, Some(visit), user) }) {
@@ -148,11 +184,22 @@ impl Connection<'_> {
     }
 
     fn send(&self, report: &Report, failure: Option<&str>) {
-        let AuditRun { context, report: Some(add), skip: Some(skip), fail: Some(fail), .. } = self.run else { return };
+        let AuditRun {
+            context,
+            report: Some(add),
+            skip: Some(skip),
+            inapplicable: Some(inapplicable),
+            fail: Some(fail),
+            ..
+        } = self.run
+        else {
+            return;
+        };
         // SAFETY: the host's own functions, with its context; it copies what they are given before they return.
         unsafe {
             report.findings.iter().for_each(|finding| add(context, &Arena::default().finding(finding)));
             report.skipped.iter().for_each(|(rule, reason)| skip(context, text(rule), text(reason)));
+            report.inapplicable.iter().for_each(|(rule, reason)| inapplicable(context, text(rule), text(reason)));
             failure.into_iter().for_each(|reason| fail(context, text(reason)));
         }
     }

@@ -73,7 +73,7 @@ c_structs! {
         size: usize, number: u64, sequences: *const *const AuditSequence, sequence_count: usize, fields: AuditValue,
     }
     AuditRead { size: usize, tensor: usize, first: u64, count: u64, encoding: u32, memory: u32 }
-    AuditChunk { size: usize, first: u64, count: u64, data: *const c_void, stream: *mut c_void }
+    AuditChunk { size: usize, first: u64, count: u64, data: *const c_void, bytes: u64, stream: *mut c_void }
     AuditFinding {
         size: usize, rule: AuditText, severity: u32, message: AuditText, fix: AuditText, file: i64,
         tensors: *const usize, tensor_count: usize, observations: *const usize, observation_count: usize,
@@ -84,14 +84,20 @@ c_structs! {
         files: *const *const AuditFile, file_count: usize,
         tensors: *const *const AuditTensor, tensor_count: usize,
         settings: *const *const AuditSetting, setting_count: usize,
-        training: u32, data: *const AuditData,
+        training: u32, data: *const AuditData, cuda_stream: *mut c_void,
+        option: Option<unsafe extern "C" fn(*mut c_void, AuditText, AuditText) -> *const AuditValue>,
         read: Option<unsafe extern "C" fn(*mut c_void, *const AuditRead, Option<Visit<AuditChunk>>, *mut c_void) -> i32>,
         rows: Option<unsafe extern "C" fn(*mut c_void, Option<Visit<AuditRow>>, *mut c_void) -> i32>,
         report: Option<unsafe extern "C" fn(*mut c_void, *const AuditFinding)>,
         skip: Option<unsafe extern "C" fn(*mut c_void, AuditText, AuditText)>,
+        inapplicable: Option<unsafe extern "C" fn(*mut c_void, AuditText, AuditText)>,
         fail: Option<unsafe extern "C" fn(*mut c_void, AuditText)>,
     }
-    AuditRule { size: usize, name: AuditText, summary: AuditText, explanation: AuditText, symptom: u32 }
+    AuditOption { size: usize, name: AuditText, summary: AuditText, default_value: AuditValue }
+    AuditRule {
+        size: usize, name: AuditText, summary: AuditText, explanation: AuditText, symptom: u32,
+        options: *const *const AuditOption, option_count: usize,
+    }
     AuditPlugin {
         size: usize, abi_major: u32, abi_minor: u32, name: AuditText, version: AuditText, summary: AuditText,
         rules: *const *const AuditRule, rule_count: usize,

@@ -82,7 +82,7 @@ impl Case {
     }
 
     pub fn run(&self) -> Outcome {
-        let outcome = Session::new(&self.tables, self).check(&Handle::linked::<LabelMask>().unwrap());
+        let outcome = Session::new(&self.tables, self).check(&Handle::linked::<LabelMask>().unwrap(), &[]);
         assert_eq!((&outcome.failure, &outcome.supply_failure), (&None, &None));
         outcome
     }
