@@ -6,7 +6,8 @@
  *            pointers. Set size to sizeof the struct; fields past it read as zero. Before reading a
  *            field newer than version 1.0, test it with AUDIT_HAS. AuditText and AuditValue never grow.
  * Memory     Nothing is freed across the boundary. What the host passes is borrowed until the call
- *            returns; what a plugin passes is copied. A library is never unloaded.
+ *            returns; what a plugin passes is copied. An empty array may be NULL. A library is never
+ *            unloaded.
  * Threads    Call the host only during check, and from the thread that called it.
  * Failure    A function returns 0 for success. Never unwind or longjmp into the host.
  */
@@ -112,6 +113,14 @@ typedef struct AuditStats {
     double min, max, mean, rms;
 } AuditStats;
 
+/* A piece of a tensor that is split over several files. */
+typedef struct AuditPart {
+    size_t size;
+    size_t file;  /* index into the file table */
+    int64_t rank; /* of the process that saved it */
+    uint64_t non_finite;
+} AuditPart;
+
 typedef struct AuditTensor {
     size_t size;
     size_t file;    /* index into the file table */
@@ -122,6 +131,8 @@ typedef struct AuditTensor {
     const AuditStats *stats; /* NULL if unreadable, or packed bits under a float dtype */
     int64_t position;        /* optimizer state: its parameter's position in the optimizer */
     int64_t parameter;       /* optimizer state and gradients: the parameter's index, where certain */
+    const AuditPart *const *parts; /* those that could be read; none for a tensor that is stored whole */
+    size_t part_count;
 } AuditTensor;
 
 /* Every kind but UNKNOWN and PICKLE_GLOBAL is a read failure: the run exits 2 unless a finding reports it. */

@@ -8,7 +8,8 @@ pub struct File {
     pub index: usize,
     /// The path, starting as the user gave it.
     pub path: String,
-    /// What its content is: `safetensors`, `pytorch`, `pytorch-legacy`, `pickle`, `json`, `unknown` and so on.
+    /// What its content is: `safetensors`, `pytorch`, `pytorch-legacy`, `pickle`, `npy`, `npz`,
+    /// `deepspeed-zero`, `pytorch-distributed`, `json`, `unknown` and so on.
     pub format: String,
     /// Its size in bytes.
     pub size: u64,

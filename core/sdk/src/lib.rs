@@ -57,5 +57,5 @@ pub use option::RuleOption;
 pub use plugin::{Error, Plugin, Result, Rule};
 pub use recipe::{Recipe, Setting, Source};
 pub use run::Run;
-pub use tensor::{Dtype, Origin, Role, Stats, Tensor};
+pub use tensor::{Dtype, Origin, Part, Role, Stats, Tensor};
 pub use value::Value;

@@ -66,8 +66,10 @@ impl Run<'_> {
     /// A tensor's name for a message: `exp_avg of layers.0.weight`, or `exp_avg of parameter #12 [576, 576]`
     /// when the parameter's name is not certain.
     pub fn describe(&self, tensor: &Tensor) -> String {
+        let saved_under = tensor.container().rsplit('/').next().unwrap_or_default();
         match (self.parameter_of(tensor), tensor.position) {
             (Some(parameter), Some(_)) => format!("{} of {}", tensor.key(), parameter.key()),
+            (None, Some(_)) if saved_under.contains('.') => format!("{} of {saved_under}", tensor.key()),
             (None, Some(position)) => format!("{} of parameter #{position} {:?}", tensor.key(), tensor.shape),
             (_, None) => tensor.name.clone(),
         }

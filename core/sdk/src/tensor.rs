@@ -161,6 +161,18 @@ impl Stats {
     }
 }
 
+/// A piece of a tensor that is split over several files, as ZeRO and FSDP save it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Part {
+    /// Its file's place in [`Run::files`](crate::Run::files).
+    pub file: usize,
+    /// The rank of the process that saved it, where that is known.
+    pub rank: Option<u64>,
+    /// How many of its elements are NaN or infinite.
+    pub non_finite: u64,
+}
+
 /// One row of the tensor table.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -185,6 +197,8 @@ pub struct Tensor {
     pub position: Option<u64>,
     /// For optimizer state and gradients: its parameter's place in the tensor table, where that is certain.
     pub parameter: Option<usize>,
+    /// The pieces that could be read. Empty for a tensor that is stored whole in its own file.
+    pub parts: Vec<Part>,
 }
 
 impl Tensor {

@@ -9,8 +9,8 @@
 use super::Tables;
 use super::raw::*;
 use crate::{
-    Data, Dtype, File, Observation, Observed, Origin, Recipe, Role, Sequence, Setting, Side, Source, Stats, Tensor,
-    Value,
+    Data, Dtype, File, Observation, Observed, Origin, Part, Recipe, Role, Sequence, Setting, Side, Source, Stats,
+    Tensor, Value,
 };
 
 /// Deeper than any tree that a reader builds, and shallow enough to stop a cyclic one from C.
@@ -127,7 +127,12 @@ unsafe fn tensor(index: usize, raw: &AuditTensor) -> Tensor {
         stats: (!raw.stats.is_null()).then_some(Stats { finite, nan, pos_inf, neg_inf, zeros, min, max, mean, rms }),
         position: raw.position.try_into().ok(),
         parameter: raw.parameter.try_into().ok(),
+        parts: each(raw.parts, raw.part_count).map(|raw| part(&raw)).collect(),
     }
+}
+
+fn part(raw: &AuditPart) -> Part {
+    Part { file: raw.file, rank: raw.rank.try_into().ok(), non_finite: raw.non_finite }
 }
 
 unsafe fn setting(raw: &AuditSetting) -> Setting {

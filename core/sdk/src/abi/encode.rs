@@ -24,6 +24,9 @@ pub struct Arena<'a> {
 
 impl<'a> Arena<'a> {
     pub fn array<T: 'static>(&mut self, items: Vec<T>) -> *const T {
+        if items.is_empty() {
+            return std::ptr::null();
+        }
         let items = Rc::new(items);
         self.arrays.push(items.clone());
         items.as_ptr()
@@ -80,7 +83,7 @@ impl<'a> Arena<'a> {
 mod inputs {
     use super::*;
     use crate::abi::Tables;
-    use crate::{Data, File, Observation, Row, Sequence, Setting, Stats, Tensor};
+    use crate::{Data, File, Observation, Part, Row, Sequence, Setting, Stats, Tensor};
 
     impl<'a> Arena<'a> {
         /// The tables of a run; the caller adds the context and the functions.
@@ -88,14 +91,15 @@ mod inputs {
             let files = tables.files.iter().map(|file| self.file(file)).collect();
             let settings = tables.recipe.settings.iter().map(|setting| self.setting(setting)).collect();
             let all_stats = self.array(tables.tensors.iter().map(|t| stats(t.stats.unwrap_or_default())).collect());
-            let tensors = tables.tensors.iter().enumerate().map(|(at, t)| tensor(t, all_stats.wrapping_add(at)));
+            let tensors = tables.tensors.iter().enumerate().map(|(at, t)| self.tensor(t, all_stats.wrapping_add(at)));
+            let tensors = tensors.collect();
             AuditRun {
                 size: size_of::<AuditRun>(),
                 abi_major: ABI_MAJOR,
                 abi_minor: ABI_MINOR,
                 files: self.pointers(files),
                 file_count: tables.files.len(),
-                tensors: self.pointers(tensors.collect()),
+                tensors: self.pointers(tensors),
                 tensor_count: tables.tensors.len(),
                 settings: self.pointers(settings),
                 setting_count: tables.recipe.settings.len(),
@@ -128,6 +132,24 @@ mod inputs {
             }
         }
 
+        fn tensor(&mut self, tensor: &'a Tensor, stats: *const AuditStats) -> AuditTensor {
+            AuditTensor {
+                size: size_of::<AuditTensor>(),
+                file: tensor.file,
+                name: text(&tensor.name),
+                dtype: tensor.dtype as u32,
+                role: tensor.role as u32,
+                origin: tensor.origin as u32,
+                shape: tensor.shape.as_ptr(),
+                rank: tensor.shape.len(),
+                stats: tensor.stats.map_or(std::ptr::null(), |_| stats),
+                position: optional(tensor.position),
+                parameter: optional(tensor.parameter),
+                parts: self.pointers(tensor.parts.iter().map(part).collect()),
+                part_count: tensor.parts.len(),
+            }
+        }
+
         fn setting(&mut self, setting: &'a Setting) -> AuditSetting {
             AuditSetting {
                 size: size_of::<AuditSetting>(),
@@ -144,19 +166,12 @@ mod inputs {
         AuditStats { size: size_of::<AuditStats>(), finite, nan, pos_inf, neg_inf, zeros, min, max, mean, rms }
     }
 
-    fn tensor(tensor: &Tensor, stats: *const AuditStats) -> AuditTensor {
-        AuditTensor {
-            size: size_of::<AuditTensor>(),
-            file: tensor.file,
-            name: text(&tensor.name),
-            dtype: tensor.dtype as u32,
-            role: tensor.role as u32,
-            origin: tensor.origin as u32,
-            shape: tensor.shape.as_ptr(),
-            rank: tensor.shape.len(),
-            stats: tensor.stats.map_or(std::ptr::null(), |_| stats),
-            position: optional(tensor.position),
-            parameter: optional(tensor.parameter),
+    fn part(part: &Part) -> AuditPart {
+        AuditPart {
+            size: size_of::<AuditPart>(),
+            file: part.file,
+            rank: optional(part.rank),
+            non_finite: part.non_finite,
         }
     }
 

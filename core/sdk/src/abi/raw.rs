@@ -51,9 +51,11 @@ c_structs! {
         size: usize, finite: u64, nan: u64, pos_inf: u64, neg_inf: u64, zeros: u64,
         min: f64, max: f64, mean: f64, rms: f64,
     }
+    AuditPart { size: usize, file: usize, rank: i64, non_finite: u64 }
     AuditTensor {
         size: usize, file: usize, name: AuditText, dtype: u32, role: u32, origin: u32,
         shape: *const u64, rank: usize, stats: *const AuditStats, position: i64, parameter: i64,
+        parts: *const *const AuditPart, part_count: usize,
     }
     AuditObservation {
         size: usize, id: usize, kind: u32, subject: AuditText, detail: AuditText, amount: u64,
