@@ -162,6 +162,7 @@ typedef struct AuditFile {
     AuditText path, format;
     uint64_t bytes;
     uint32_t origin;
+    uint32_t has_checksums; /* 1 if it holds checksums of its contents, which were verified */
     AuditValue metadata;
     const AuditObservation *const *observations;
     size_t observation_count;

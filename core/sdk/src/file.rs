@@ -15,6 +15,8 @@ pub struct File {
     pub size: u64,
     /// Which model it belongs to.
     pub origin: Origin,
+    /// Whether it holds checksums of its contents, which were verified.
+    pub has_checksums: bool,
     /// The unpickled object, the JSON document, or a safetensors file's `__metadata__`.
     pub metadata: Value,
     /// What its reader noticed.

@@ -51,6 +51,13 @@ impl Run<'_> {
         self.files().iter().filter(|file| file.name() == name).min_by_key(|file| file.origin)
     }
 
+    /// Whether all files of the subject, or of its base, were given and read, so that an absent tensor means something.
+    pub fn is_whole(&self, origin: Origin) -> bool {
+        let files = || self.files().iter().filter(|file| file.origin == origin);
+        let has_name = |part: &str| files().any(|file| file.name().contains(part));
+        !files().any(File::is_damaged) && (!has_name("-of-") || has_name(".index."))
+    }
+
     /// Every observation of one kind, with its file.
     pub fn observed(&self, kind: Observed) -> impl Iterator<Item = (&File, &Observation)> {
         self.files().iter().flat_map(move |file| {

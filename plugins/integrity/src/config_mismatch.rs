@@ -11,8 +11,9 @@ pub const RULE: Rule = Rule::new(
     "Shapes or layers disagree with config.json",
     "from_pretrained builds the model from config.json and then loads the weights. Another shape stops it, and a \
      missing layer is left random. Resizing the embedding and then copying the old config is the usual cause.\n\n\
-     Every linear layer is checked for Llama, Mistral, Qwen, Gemma, Granite and SmolLM; the vocabulary and the number \
-     of layers also for GPT-2, GPT-NeoX, Phi-3, BERT and RoBERTa; and the vocabulary for T5, BART and Whisper.\n\n\
+     A difference is an error. Every linear layer is checked for Llama, Mistral, Qwen, Gemma, Granite and SmolLM; \
+     the vocabulary and the number of layers also for GPT-2, GPT-NeoX, Phi-3, BERT and RoBERTa; and the vocabulary \
+     for T5, BART and Whisper. A model with code of its own is not judged.\n\n\
      Use the config that was saved with these weights.",
 );
 
@@ -23,18 +24,22 @@ const VOCABULARY_CHECKED: &[&str] = &["t5", "bart", "whisper"];
 type Expected = Option<(u64, String)>;
 
 pub fn check(run: &Run, report: &mut Report) -> Result<()> {
-    for model in Model::all(run) {
-        let has_layers = model.is_llama_like() || LAYERS_CHECKED.contains(&model.model_type);
-        if !has_layers && !VOCABULARY_CHECKED.contains(&model.model_type) {
-            continue;
-        }
+    let has_layers = |model: &Model| model.is_llama_like() || LAYERS_CHECKED.contains(&model.model_type);
+    let is_known = |model: &Model| has_layers(model) || VOCABULARY_CHECKED.contains(&model.model_type);
+    let (known, unknown): (Vec<_>, Vec<_>) = Model::all(run).partition(is_known);
+    if known.is_empty() {
+        let unknown = unknown.first().map(|model| format!("the model type {} is not known", model.model_type));
+        report
+            .inapplicable(&RULE, unknown.as_deref().unwrap_or("no config.json of a standard model beside the weights"));
+    }
+    for model in known {
         let wrong = wrong_shapes(&model);
         let mut problems: Vec<_> = (wrong.iter())
             .map(|((says, found), tensors)| {
                 format!("{says}, but the size is {found} in {}", fold_names(tensors.iter().map(|t| &t.name)))
             })
             .collect();
-        problems.extend(wrong_layers(&model).filter(|_| has_layers));
+        problems.extend(wrong_layers(&model).filter(|_| has_layers(&model)));
         if !problems.is_empty() {
             problems.truncate(3);
             let finding = Finding::error(&RULE, format!("config.json gives {}", problems.join("; ")));

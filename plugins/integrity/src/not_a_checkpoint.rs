@@ -4,8 +4,9 @@ use ckpt_audit_sdk::{Finding, Observed, Report, Result, Rule, Run};
 pub const RULE: Rule = Rule::new(
     "not-a-checkpoint",
     "Something else is in place of the weights",
-    "The file has a checkpoint's name and other content. Cloning a model without Git LFS leaves small pointers, and \
-     downloading a page's address, or a gated model without a token, saves the web page.\n\n\
+    "The file has a checkpoint's name and other content. Cloning a model without Git LFS leaves small pointers, \
+     and downloading a page's address, or a gated model without a token, saves the web page.\n\n\
+     This is an error.\n\n\
      Run `git lfs pull`, or download the file from its direct link.",
 );
 

@@ -4,9 +4,10 @@ use ckpt_audit_sdk::{Finding, Report, Result, Role, Rule, Run, Tensor};
 pub const RULE: Rule = Rule::new(
     "placeholder-tensor",
     "Empty or flattened weights in a consolidated file",
-    "Under ZeRO-3 and FSDP each rank holds a slice of the weights. Saving state_dict() without gathering them writes \
-     tensors of shape [0], or flat slices, under the right names. ZeRO's own rank files are meant to look so, and are \
-     left alone.\n\n\
+    "Under ZeRO-3 and FSDP each rank holds a slice of the weights. Saving state_dict() without gathering them \
+     writes tensors of shape [0], or flat slices, under the right names.\n\n\
+     An empty weight or bias is an error, and so is a flat weight of a layer that always has a matrix. ZeRO's and \
+     FSDP's own rank files are meant to look so, and are left alone.\n\n\
      Save again with the weights gathered, or rebuild them from the rank files.",
 );
 
@@ -39,8 +40,11 @@ pub fn is_placeholder(tensor: &Tensor) -> bool {
 
 pub fn check(run: &Run, report: &mut Report) -> Result<()> {
     let is_rank_file = |tensor: &Tensor| run.files()[tensor.file].name().contains("rank");
-    let hollow: Vec<_> =
-        run.tensors().iter().filter(|tensor| is_placeholder(tensor) && !is_rank_file(tensor)).collect();
+    let weights: Vec<_> = run.tensors().iter().filter(|t| t.role == Role::Weight && !is_rank_file(t)).collect();
+    if weights.is_empty() {
+        report.inapplicable(&RULE, "no consolidated weights");
+    }
+    let hollow: Vec<_> = weights.into_iter().filter(|tensor| is_placeholder(tensor)).collect();
     if !hollow.is_empty() {
         let (state, fix) = match hollow.iter().all(|tensor| tensor.numel() == 0) {
             true => {

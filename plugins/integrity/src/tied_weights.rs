@@ -5,16 +5,20 @@ use crate::model::Model;
 pub const RULE: Rule = Rule::new(
     "tied-weights",
     "The output head does not fit tie_word_embeddings",
-    "When the config ties the head to the embedding, a head that was trained or merged apart from it can be replaced \
-     as the model loads. When the config unties them and no head was saved, the model gets a random one.\n\n\
+    "When the config ties the head to the embedding, a head that was trained or merged apart from it can be \
+     replaced as the model loads. When the config unties them and no head was saved, the model gets a random one.\n\n\
+     Either is a warning. A tied head that was not saved, or that is the embedding rounded to another dtype, is \
+     healthy.\n\n\
      Set tie_word_embeddings in config.json to match the weights.",
 );
 
 pub fn check(run: &Run, report: &mut Report) -> Result<()> {
-    for model in Model::all(run) {
-        let architectures = model.config.get("architectures").to_string();
-        let is_decoder = architectures.ends_with("ForCausalLM") || architectures.ends_with("LMHeadModel");
-        let Some(embedding) = model.embedding().filter(|_| is_decoder) else { continue };
+    let decoders = Model::all(run).filter(Model::is_decoder);
+    let decoders: Vec<_> = decoders.filter_map(|model| Some((model.embedding()?, model))).collect();
+    if decoders.is_empty() {
+        report.inapplicable(&RULE, "no causal language model with its config.json");
+    }
+    for (embedding, model) in decoders {
         let ties_by_default = model.model_type == "gpt2" || model.model_type.starts_with("gemma");
         let is_tied = model.config.get("tie_word_embeddings").as_bool().or(ties_by_default.then_some(true));
         let has_any_head = model.tensors.iter().any(|tensor| tensor.name.contains("lm_head"));

@@ -6,6 +6,7 @@ pub const RULE: Rule = Rule::new(
     "A file is empty or cut short",
     "A save or a download stopped partway: the disk was full, the job was killed, or the file is still being \
      written. The finding gives a lower bound on what is missing, where the file's own header shows it.\n\n\
+     This is an error.\n\n\
      Copy or download it again, or use the previous checkpoint. To keep it from happening, save under a temporary \
      name and rename the file afterwards.",
 );

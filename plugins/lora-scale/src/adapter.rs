@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ckpt_audit_sdk::text::fold_names;
+use ckpt_audit_sdk::text::{fold_names, is_lora};
 use ckpt_audit_sdk::{File, Origin, Role, Run, Source, Tensor, Value};
 use regex_lite::Regex;
 
@@ -48,7 +48,7 @@ impl<'a> Module<'a> {
         self.pair().filter(|(a, b)| a.shape[0] == b.shape[1]).map(|(a, _)| a.shape[0])
     }
 
-    pub fn tensors(&self) -> impl Iterator<Item = &'a Tensor> + use<'a> {
+    fn tensors(&self) -> impl Iterator<Item = &'a Tensor> + use<'a> {
         self.a.into_iter().chain(self.b)
     }
 }
@@ -57,13 +57,17 @@ pub fn names<'a>(modules: impl IntoIterator<Item = &'a Module<'a>>) -> String {
     fold_names(modules.into_iter().map(|module| module.name.strip_prefix("base_model.model.").unwrap_or(module.name)))
 }
 
+pub fn tensors<'a>(modules: impl IntoIterator<Item = &'a Module<'a>>) -> impl Iterator<Item = &'a Tensor> {
+    modules.into_iter().flat_map(Module::tensors)
+}
+
 impl<'a> Adapter<'a> {
     pub fn find(run: &'a Run) -> Self {
-        let is_lora =
+        let describes_lora =
             |file: &&File| file.metadata.get("peft_type").as_str().is_none_or(|kind| kind.eq_ignore_ascii_case("lora"));
         let own_config =
             run.file_named("adapter_config.json").filter(|file| file.origin == Origin::Subject && !file.is_damaged());
-        let config = own_config.filter(is_lora);
+        let config = own_config.filter(describes_lora);
         let settings = config.map_or(&Value::Null, |file| &file.metadata);
         let mut modules = pair_up(run);
 
@@ -84,14 +88,13 @@ impl<'a> Adapter<'a> {
                 let header = &run.files()[module.tensors().next()?.file].metadata;
                 ["ss_network_alpha", "lora_alpha"].iter().find_map(|key| header.get(key).as_str()?.parse().ok())
             };
-            let alpha = stored_alphas
+            module.alpha = stored_alphas
                 .get(module.name)
                 .copied()
                 .or(alphas.get(module.name))
                 .or(given("lora_alpha"))
                 .or_else(in_header);
-            (module.alpha, module.configured_rank) =
-                (alpha, ranks.get(module.name).or(given("lora_r")).map(|rank| rank as u64));
+            module.configured_rank = ranks.get(module.name).or(given("lora_r")).map(|rank| rank as u64);
         }
         Self { modules, config, is_rank_stabilised: settings.get("use_rslora").as_bool() == Some(true) }
     }
@@ -116,7 +119,7 @@ fn pair_up<'a>(run: &'a Run) -> Vec<Module<'a>> {
     let mut places = HashMap::new();
     for tensor in run
         .subjects()
-        .filter(|tensor| tensor.role == Role::Weight && tensor.name.contains("lora") && !tensor.name.ends_with(".bias"))
+        .filter(|tensor| tensor.role == Role::Weight && is_lora(&tensor.name) && !tensor.name.ends_with(".bias"))
     {
         let mut markers = MARKERS.iter().flat_map(|pair| pair.iter().enumerate());
         let found = markers.find_map(|(side, marker)| {

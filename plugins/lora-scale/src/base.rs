@@ -14,6 +14,7 @@ pub struct Base<'a> {
     /// Weights that the checkpoint itself holds beside its adapter, by module.
     beside: HashMap<&'a str, &'a Tensor>,
     separate: HashMap<String, &'a Tensor>,
+    is_whole: bool,
 }
 
 /// kohya joins a module's path with underscores, so all paths are compared that way.
@@ -28,7 +29,7 @@ fn comparable(module: &str) -> String {
 
 impl<'a> Base<'a> {
     pub fn find(run: &'a Run) -> Self {
-        let mut base = Self { beside: HashMap::new(), separate: HashMap::new() };
+        let mut base = Self { beside: HashMap::new(), separate: HashMap::new(), is_whole: run.is_whole(Origin::Base) };
         for tensor in run.tensors().iter().filter(|tensor| matches!(tensor.role, Role::Weight | Role::PackedBits)) {
             let endings = [".base_layer.weight", ".weight", ".qweight", ".weight_packed"];
             let Some(module) = endings.iter().find_map(|ending| tensor.name.strip_suffix(ending)) else { continue };
@@ -40,8 +41,13 @@ impl<'a> Base<'a> {
         base
     }
 
-    pub fn is_given(&self) -> bool {
-        !self.separate.is_empty()
+    /// Why a module may have no weight here through no fault of its own.
+    pub fn lack(&self) -> Option<&'static str> {
+        match (self.is_whole, self.separate.is_empty()) {
+            (false, _) => Some("not all of the base was read"),
+            (true, true) => Some("no --base"),
+            (true, false) => None,
+        }
     }
 
     pub fn weight_of(&self, module: &Module) -> Option<&'a Tensor> {

@@ -1,16 +1,19 @@
 use ckpt_audit_sdk::text::count;
-use ckpt_audit_sdk::{File, Finding, Report, Result, Role, Rule, Run};
+use ckpt_audit_sdk::{Finding, Report, Result, Role, Rule, Run};
 
-use crate::adapter::{Adapter, Module, names};
+use crate::adapter::{Adapter, Module, names, tensors};
 use crate::base::{Base, fits};
 
 pub const RULE: Rule = Rule::new(
     "base-mismatch",
     "The adapter's keys or shapes do not fit its base",
     "PEFT matches saved tensors to modules by name, and skips those that match nothing. An adapter that was saved \
-     through torch.compile, DDP or FSDP keeps the wrapper's prefix, so it loads as nothing. One that was trained on \
-     another model has other names or shapes.\n\n\
-     Unwrap the model before saving, or strip the prefix from the keys. Otherwise use the base that it was trained on.",
+     through torch.compile, DDP or FSDP keeps the wrapper's prefix, so it loads as nothing. One that was trained \
+     on another model has other names or shapes.\n\n\
+     Each of these is an error. Names and shapes are compared only when the base is at hand: in the checkpoint, \
+     given with --base, or named by adapter_config.json and on disk.\n\n\
+     Unwrap the model before saving, or strip the prefix from the keys. Otherwise use the base that it was trained \
+     on.",
 );
 
 const WRAPPERS: &[&str] = &["_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module."];
@@ -28,7 +31,7 @@ fn wrapper_of(module: &Module) -> Option<&'static str> {
 pub fn check(run: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
     let mut add = |message: String, fix: &str, modules: &[&Module]| {
         let finding = Finding::error(&RULE, message).fix(fix).evidence("modules", modules.len());
-        report.add(finding.tensors(modules.iter().flat_map(|module| module.tensors())));
+        report.add(finding.tensors(tensors(modules.iter().copied())));
     };
     // A whole training checkpoint is loaded back into the same wrappers.
     let is_for_peft = adapter.config.is_some();
@@ -46,13 +49,9 @@ pub fn check(run: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
     let fix = "use the base model that the adapter was trained on";
     let absent: Vec<_> = plain.iter().copied().filter(|module| base.weight_of(module).is_none()).collect();
     // Other layouts adapt several models in one file, of which the base is only one.
-    let should_match = is_for_peft || absent.len() == plain.len();
-    if base.is_given()
-        && should_match
-        && !absent.is_empty()
-        && !adapter.stacks_experts()
-        && !run.files().iter().any(File::is_damaged)
-    {
+    let should_match = (is_for_peft || absent.len() == plain.len()) && !adapter.stacks_experts();
+    let unchecked = base.lack().filter(|_| !absent.is_empty());
+    if should_match && !absent.is_empty() && unchecked.is_none() {
         add(format!("the base model has no module {}", names(absent.iter().copied())), fix, &absent);
     }
 
@@ -75,8 +74,8 @@ pub fn check(run: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
             &modules,
         );
     }
-    if !base.is_given() && !absent.is_empty() {
-        report.skip(&RULE, "no --base");
+    if let Some(reason) = unchecked {
+        report.skip(&RULE, reason);
     }
     Ok(())
 }

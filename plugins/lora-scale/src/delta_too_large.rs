@@ -1,57 +1,73 @@
 use ckpt_audit_sdk::text::number;
-use ckpt_audit_sdk::{Finding, Report, Result, Role, Rule, Run, Tensor};
+use ckpt_audit_sdk::{Finding, Report, Result, Role, Rule, RuleOption, Run, Tensor};
 
-use crate::adapter::{Adapter, names};
+use crate::adapter::{Adapter, names, tensors};
 use crate::base::{Base, fits};
 
 pub const RULE: Rule = Rule::new(
     "delta-too-large",
     "An update is larger than the weight that it adapts",
-    "A fine-tune's update is usually a few percent of the base weight. When the Frobenius norm of scale·B·A exceeds \
-     the weight's own, the adapter has overwritten the layer: training diverged, or alpha is not the one that it was \
-     trained with.\n\n\
+    "A fine-tune's update is usually a few percent of the base weight. One that is larger than the weight has \
+     overwritten the layer: training diverged, or alpha is not the one that it was trained with.\n\n\
+     It is a warning when the Frobenius norm of scale·B·A is more than `limit` times the weight's own. The rule \
+     needs alpha, and a base that is not quantized.\n\n\
      Go back to an earlier checkpoint and lower the learning rate, or restore alpha.",
 )
+.options(&[&LIMIT])
 .symptom();
 
+const LIMIT: RuleOption<f64> = RuleOption::new("limit", "The largest ratio of update to weight that passes", 1.0);
+
 pub fn check(run: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
-    let base = Base::find(run);
-    let norm = |tensor: &Tensor| tensor.stats.filter(|stats| stats.non_finite() == 0).map(|stats| stats.norm());
-    let (mut large, mut worst, mut unjudged) = (Vec::new(), 0f64, None);
+    let (base, limit) = (Base::find(run), run.option(&RULE, &LIMIT));
+    let (mut large, mut worst, mut unchecked, mut has_judged) = (Vec::new(), 0f64, None, false);
     for module in adapter.modules.iter().filter(|module| module.rank().is_some()) {
-        let (Some((a, b)), Some(scale), Some(weight)) = (module.pair(), adapter.scale(module), base.weight_of(module))
-        else {
-            unjudged = unjudged
-                .or(module.alpha.map_or(Some("alpha is unknown"), |_| (!base.is_given()).then_some("no --base")));
-            continue;
-        };
-        if weight.role != Role::Weight || weight.dtype.is_float8() {
-            unjudged = Some("the base is quantized");
-        } else if let (Some(norm_a), Some(norm_b), Some(limit @ f64::MIN_POSITIVE..)) = (norm(a), norm(b), norm(weight))
-            // The norms' product bounds the product's norm, which spares reading most adapters again.
-            && scale.abs() * norm_a * norm_b > limit
-            && fits(a, b, weight)
-            && b.numel() == b.shape[0] * b.shape[1]
-        {
-            let ratio = scale.abs()
-                * product_norm(&run.values(a, 0..a.numel())?, &run.values(b, 0..b.numel())?, a.shape[0] as usize)
-                / limit;
-            large.extend((ratio > 1.0).then_some(module));
-            worst = worst.max(ratio);
+        match (module.pair(), adapter.scale(module), base.weight_of(module)) {
+            (_, None, _) => unchecked = unchecked.or(Some("alpha is unknown")),
+            (None, ..) | (.., None) => unchecked = unchecked.or(base.lack()),
+            (.., Some(weight)) if weight.role != Role::Weight || weight.dtype.is_float8() => {
+                unchecked = Some("the base is quantized");
+            }
+            (Some((a, b)), Some(scale), Some(weight)) => {
+                let Some(ratio) = ratio(run, [a, b, weight], scale, limit)? else { continue };
+                has_judged = true;
+                if ratio > limit {
+                    large.push(module);
+                    worst = worst.max(ratio);
+                }
+            }
         }
     }
-    unjudged.into_iter().for_each(|reason| report.skip(&RULE, reason));
+    match unchecked {
+        Some(reason) => report.skip(&RULE, reason),
+        None if !has_judged => report.inapplicable(&RULE, "no module is finite and fits a weight of the base"),
+        None => {}
+    }
     if !large.is_empty() {
-        let message = format!(
-            "the update is up to {} times as large as the base weight in {}",
-            number(worst),
-            names(large.iter().copied())
-        );
-        let finding = Finding::warning(&RULE, message)
-            .fix("go back to an earlier checkpoint and lower the learning rate, or check alpha");
-        report.add(finding.evidence("largest_ratio", worst).tensors(large.iter().flat_map(|module| module.tensors())));
+        let (times, modules) = (number(worst), names(large.iter().copied()));
+        let message = format!("the update is up to {times} times as large as the base weight in {modules}");
+        let fix = "go back to an earlier checkpoint and lower the learning rate, or check alpha";
+        report.add(Finding::warning(&RULE, message).fix(fix).evidence("largest_ratio", worst).tensors(tensors(large)));
     }
     Ok(())
+}
+
+/// The norm of scale·B·A over the weight's, or a bound on it that is within `limit`. `None` if they do not compare.
+fn ratio(run: &Run, [a, b, weight]: [&Tensor; 3], scale: f64, limit: f64) -> Result<Option<f64>> {
+    let norm = |tensor: &Tensor| tensor.stats.filter(|stats| stats.non_finite() == 0).map(|stats| stats.norm());
+    let (Some(of_a), Some(of_b), Some(of_weight @ f64::MIN_POSITIVE..)) = (norm(a), norm(b), norm(weight)) else {
+        return Ok(None);
+    };
+    if !fits(a, b, weight) || b.numel() != b.shape[0] * b.shape[1] {
+        return Ok(None);
+    }
+    // The norms' product bounds the product's norm, which spares reading most adapters again.
+    let bound = scale.abs() * of_a * of_b / of_weight;
+    if bound <= limit {
+        return Ok(Some(bound));
+    }
+    let product = product_norm(&run.values(a, 0..a.numel())?, &run.values(b, 0..b.numel())?, a.shape[0] as usize);
+    Ok(Some(scale.abs() * product / of_weight))
 }
 
 /// The Frobenius norm of B·A. Its square is the sum of (BᵀB) ∘ (AAᵀ), which are only `rank` by `rank`.

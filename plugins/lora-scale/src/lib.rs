@@ -15,6 +15,15 @@ mod untrained;
 
 use ckpt_audit_sdk::{Plugin, Report, Result, Rule, Run};
 
+const NEED_TENSORS: &[Rule] = &[
+    unpaired::RULE,
+    rank_mismatch::RULE,
+    base_mismatch::RULE,
+    untrained::RULE,
+    missing_alpha::RULE,
+    delta_too_large::RULE,
+];
+
 pub struct LoraScale;
 
 impl Plugin for LoraScale {
@@ -34,6 +43,16 @@ impl Plugin for LoraScale {
 
     fn check(run: &Run, report: &mut Report) -> Result<()> {
         let adapter = adapter::Adapter::find(run);
+        if adapter.modules.is_empty() {
+            // These two also judge an adapter that is only described, or only planned.
+            no_adapter::check(run, &adapter, report)?;
+            extreme_scale::check(run, &adapter, report)?;
+            if adapter.config.is_none() && run.recipe().get("lora_r").is_none() {
+                report.inapplicable_all("no LoRA adapter");
+            }
+            NEED_TENSORS.iter().for_each(|rule| report.inapplicable(rule, "no LoRA tensors"));
+            return Ok(());
+        }
         [
             no_adapter::check,
             unpaired::check,

@@ -1,19 +1,24 @@
 use ckpt_audit_sdk::text::{count, fold_names};
-use ckpt_audit_sdk::{File, Finding, Report, Result, Role, Rule, Run};
+use ckpt_audit_sdk::{Finding, Origin, Report, Result, Role, Rule, Run};
 
 use crate::adapter::Adapter;
 
 pub const RULE: Rule = Rule::new(
     "no-adapter",
     "A LoRA config with no LoRA tensors",
-    "adapter_config.json describes LoRA, and the weights beside it hold none. PEFT loads such a folder with at most a \
-     warning, as the unchanged base model. It happens when the adapter was frozen by mistake and only trainable \
-     tensors were saved, or when the state dict was filtered twice.\n\n\
+    "adapter_config.json describes LoRA, and the weights beside it hold none. PEFT loads such a folder with at \
+     most a warning, as the unchanged base model. It happens when the adapter was frozen by mistake and only \
+     trainable tensors were saved, or when the state dict was filtered twice.\n\n\
+     This is an error.\n\n\
      Check print_trainable_parameters() before training, and save with the PEFT model's own save_pretrained.",
 );
 
 pub fn check(run: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
-    if adapter.config.is_some() && adapter.modules.is_empty() && !run.files().iter().any(File::is_damaged) {
+    if adapter.config.is_none() {
+        report.inapplicable(&RULE, "no adapter_config.json that describes LoRA");
+    } else if adapter.modules.is_empty() && !run.is_whole(Origin::Subject) {
+        report.skip(&RULE, "not all of the weights were read");
+    } else if adapter.modules.is_empty() {
         let others: Vec<_> = run.subjects().filter(|tensor| tensor.role == Role::Weight).collect();
         let held = match others.len() {
             0 => "nothing".to_owned(),

@@ -1,35 +1,29 @@
-use ckpt_audit_sdk::{Finding, Report, Result, Rule, Run};
+use ckpt_audit_sdk::{Finding, Report, Result, Rule, Run, Tensor};
 
-use crate::adapter::{Adapter, Module, names};
+use crate::adapter::{Adapter, Module, names, tensors};
 
 pub const RULE: Rule = Rule::new(
     "rank-mismatch",
     "The rank differs from the config, or between A and B",
     "The config's r, or its rank_pattern, sizes the matrices that the saved ones are loaded into, and sets their \
      scale. A mismatch stops the load, or leaves the adapter out when mismatched sizes are ignored.\n\n\
+     Either difference is an error. Stacked experts and loralib's merged layers, whose ranks are multiples, are \
+     healthy.\n\n\
      Use the config that was saved with the adapter, or set r to the tensors' rank.",
 );
 
 pub fn check(run: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
-    // loralib's MergedLinear stacks the A matrices of query and value over one grouped B.
-    let is_torn = |module: &&Module| {
-        module.rank().is_none()
-            && module.pair().is_some_and(|(a, b)| {
-                !(a.shape[0] % b.shape[1] == 0 && (b.shape.len() > 2 || !b.name.ends_with("weight")))
-            })
-    };
+    if adapter.modules.iter().all(|module| module.pair().is_none()) {
+        report.inapplicable(&RULE, "no module has both of its matrices");
+    }
+    let is_torn = |module: &&Module| module.rank().is_none() && module.pair().is_some_and(|(a, b)| !is_merged(a, b));
     let torn: Vec<_> = adapter.modules.iter().filter(is_torn).collect();
     if let Some((a, b)) = torn.first().and_then(|module| module.pair()) {
         let message =
             format!("A has rank {} and B has rank {} in {}", a.shape[0], b.shape[1], names(torn.iter().copied()));
         let finding =
             Finding::error(&RULE, message).fix("save the adapter again: these matrices come from different runs");
-        report.add(
-            finding
-                .evidence("rank_a", a.shape[0])
-                .evidence("rank_b", b.shape[1])
-                .tensors(torn.iter().flat_map(|module| module.tensors())),
-        );
+        report.add(finding.evidence("rank_a", a.shape[0]).evidence("rank_b", b.shape[1]).tensors(tensors(torn)));
     }
 
     let ranks = adapter.modules.iter().filter_map(|module| Some((module, module.rank()?, module.configured_rank?)));
@@ -49,8 +43,13 @@ pub fn check(run: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
             finding
                 .evidence("rank", rank)
                 .evidence("configured", configured)
-                .tensors(differing.iter().flat_map(|(module, ..)| module.tensors())),
+                .tensors(tensors(differing.iter().map(|(module, ..)| *module))),
         );
     }
     Ok(())
+}
+
+/// loralib's MergedLinear stacks the A matrices of query and value over one grouped B.
+fn is_merged(a: &Tensor, b: &Tensor) -> bool {
+    a.shape[0].is_multiple_of(b.shape[1]) && (b.shape.len() > 2 || !b.name.ends_with("weight"))
 }

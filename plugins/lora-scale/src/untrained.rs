@@ -1,23 +1,25 @@
 use ckpt_audit_sdk::text::count;
-use ckpt_audit_sdk::{Finding, Report, Result, Rule, Run, Value};
+use ckpt_audit_sdk::{Finding, Report, Result, Rule, Run, Tensor, Value};
 
 use crate::adapter::{Adapter, Module, names};
 
 pub const RULE: Rule = Rule::new(
     "untrained",
     "Every B matrix is still zero",
-    "B starts at zero (for an embedding, A does), and the first real step moves it. If it is still zero the adapter \
-     changes nothing: it was frozen, left out of the optimizer, or cut off from the loss.\n\n\
-     The rule is silent when the run is known to be at its start: the saved step is 0, only rates of 0 were used, or \
-     these are starting weights with a recipe and no training state. When only some modules are zero, as unused \
-     experts or a vision tower on text data are, it is a note.\n\n\
+    "B starts at zero (for an embedding, A does), and the first real step moves it. If it is still zero the \
+     adapter changes nothing: it was frozen, left out of the optimizer, or cut off from the loss.\n\n\
+     It is a warning when every module is zero. When only some are, as unused experts or a vision tower on text \
+     data are, it is a note. The rule is silent when the run is known to be at its start: the saved step is 0, \
+     only rates of 0 were used, or these are starting weights with a recipe and no training state.\n\n\
      Check print_trainable_parameters(), and create the optimizer after adding the adapter.",
 );
 
-pub fn check(run: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
-    let is_zero = |module: &&Module| {
-        if module.is_embedding { module.a } else { module.b }.is_some_and(|tensor| tensor.is_all_zero())
-    };
+pub fn check<'a>(run: &Run, adapter: &Adapter<'a>, report: &mut Report) -> Result<()> {
+    let starts_at_zero = |module: &Module<'a>| if module.is_embedding { module.a } else { module.b };
+    if adapter.modules.iter().filter_map(starts_at_zero).all(|tensor| tensor.stats.is_none()) {
+        report.inapplicable(&RULE, "no B matrix has values");
+    }
+    let is_zero = |module: &&Module<'a>| starts_at_zero(module).is_some_and(Tensor::is_all_zero);
     let zero: Vec<_> = adapter.modules.iter().filter(is_zero).collect();
     if zero.is_empty() || is_at_start(run) {
         return Ok(());
@@ -32,7 +34,7 @@ pub fn check(run: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
         Finding::note(&RULE, format!("B is all zero in {}, which no gradient reached", names(zero.iter().copied())))
             .fix("if these modules should learn, check that the data and the loss pass through them")
     };
-    report.add(finding.evidence("modules", zero.len()).tensors(zero.iter().filter_map(|module| module.b)));
+    report.add(finding.evidence("modules", zero.len()).tensors(zero.into_iter().filter_map(starts_at_zero)));
     Ok(())
 }
 

@@ -1,26 +1,32 @@
 use ckpt_audit_sdk::text::{fold_names, number};
-use ckpt_audit_sdk::{Finding, Report, Result, Role, Rule, Run, Tensor};
+use ckpt_audit_sdk::{Finding, Report, Result, Role, Rule, RuleOption, Run, Tensor};
 
 use crate::meant;
 
 pub const RULE: Rule = Rule::new(
     "huge-value",
     "A weight beyond 1e6",
-    "Trained weights stay far below 1e6: t5-small, which is known for large ones, peaks at 792. A larger value means \
-     that training diverged, that the tensor was allocated and never initialised, or that a bit flipped. Masks and \
-     running statistics are not judged.\n\n\
+    "Trained weights stay far below 1e6: t5-small, which is known for large ones, peaks at 792. A larger value \
+     means that training diverged, that the tensor was allocated and never initialised, or that a bit flipped.\n\n\
+     A weight or master copy whose magnitude is above `limit` is a warning. Running statistics of any size, \
+     counters, and masks that hold a very negative number are healthy.\n\n\
      Go back to an earlier checkpoint. If the layer is new, initialise it before saving.",
 )
+.options(&[&LIMIT])
 .symptom();
 
-const LIMIT: f64 = 1e6;
+const LIMIT: RuleOption<f64> = RuleOption::new("limit", "The largest magnitude that passes", 1e6);
 
 pub fn check(run: &Run, report: &mut Report) -> Result<()> {
     let peak = |tensor: &Tensor| tensor.stats.map_or(0.0, |stats| stats.max_abs());
-    let huge: Vec<_> = (run.tensors().iter())
-        .filter(|tensor| {
-            matches!(tensor.role, Role::Weight | Role::MasterCopy) && peak(tensor) > LIMIT && !meant::is_record(tensor)
-        })
+    let is_weight = |tensor: &&Tensor| matches!(tensor.role, Role::Weight | Role::MasterCopy) && tensor.stats.is_some();
+    let weights: Vec<_> = run.tensors().iter().filter(is_weight).collect();
+    if weights.is_empty() {
+        report.inapplicable(&RULE, "no weights");
+    }
+    let limit = run.option(&RULE, &LIMIT);
+    let huge: Vec<_> = (weights.into_iter())
+        .filter(|tensor| peak(tensor) > limit && !meant::is_record(tensor))
         .filter(|tensor| tensor.stats.is_some_and(|stats| !meant::is_finite_mask(tensor, &stats)))
         .collect();
     if let Some(largest) = huge.iter().map(|tensor| peak(tensor)).reduce(f64::max) {

@@ -1,25 +1,30 @@
 use ckpt_audit_sdk::text::{count, list};
-use ckpt_audit_sdk::{File, Finding, Report, Result, Rule, Run, Value};
+use ckpt_audit_sdk::{File, Finding, Report, Result, Rule, RuleOption, Run, Value};
 
 pub const RULE: Rule = Rule::new(
     "nan-in-log",
     "trainer_state.json shows a NaN loss",
-    "Trainer logs a NaN loss as 0, so a loss of 0 with a NaN gradient norm counts too. The finding names the first \
-     such step.\n\n\
+    "A NaN training or evaluation loss is a warning, which names the first such step. Trainer logs a NaN loss as \
+     0, so a loss of 0 with a NaN gradient norm counts too.\n\n\
      A non-finite gradient norm beside a real loss is a step that the loss scaler skipped. That is routine, and a \
-     note, unless the last 20 logged steps were all skipped.\n\n\
+     note. It is a warning when the log ends with at least `limit` such steps in a row.\n\n\
      Resume from a checkpoint before that step, once its cause is fixed.",
 )
+.options(&[&LIMIT])
 .symptom();
 
-const LONGEST_BACK_OFF: usize = 20;
+const LIMIT: RuleOption<f64> =
+    RuleOption::new("limit", "How many skipped steps at the end of the log are a warning", 20.0);
 
 pub fn check(run: &Run, report: &mut Report) -> Result<()> {
-    run.files()
-        .iter()
-        .filter(|file| file.name() == "trainer_state.json")
-        .filter_map(judge)
-        .for_each(|finding| report.add(finding));
+    let states: Vec<_> = run.files().iter().filter(|file| file.name() == "trainer_state.json").collect();
+    if states.is_empty() {
+        report.inapplicable(&RULE, "no trainer_state.json");
+    } else if states.iter().all(|file| file.metadata.get("log_history").items().is_empty()) {
+        report.inapplicable(&RULE, "trainer_state.json logs no step");
+    }
+    let limit = run.option(&RULE, &LIMIT);
+    states.iter().filter_map(|file| judge(file, limit)).for_each(|finding| report.add(finding));
     Ok(())
 }
 
@@ -31,7 +36,7 @@ fn is_non_finite(entry: &Value, key: &str) -> bool {
     figure(entry, key).is_some_and(|figure| !figure.is_finite())
 }
 
-fn judge(file: &File) -> Option<Finding> {
+fn judge(file: &File, limit: f64) -> Option<Finding> {
     let log = file.metadata.get("log_history").items();
     let steps: Vec<_> = log.iter().filter(|entry| entry.has("loss")).collect();
     let is_hidden = |entry: &Value| figure(entry, "loss") == Some(0.0) && is_non_finite(entry, "grad_norm");
@@ -48,7 +53,7 @@ fn judge(file: &File) -> Option<Finding> {
         return warn(message, steps[at], "fix the cause, then resume from a checkpoint before that step");
     }
     let still_skipping = steps.iter().rev().take_while(|entry| is_non_finite(entry, "grad_norm")).count();
-    if still_skipping >= LONGEST_BACK_OFF {
+    if still_skipping > 0 && still_skipping as f64 >= limit {
         let first = steps[steps.len() - still_skipping];
         let message = format!(
             "no gradient norm has been finite since step {}, so the model has stopped learning",

@@ -7,7 +7,7 @@ mod loss_scale_collapsed;
 mod second_moment_lost;
 mod shape_mismatch;
 
-use ckpt_audit_sdk::{Plugin, Report, Result, Rule, Run};
+use ckpt_audit_sdk::{Plugin, Report, Result, Role, Rule, Run, Tensor};
 
 pub struct OptimizerState;
 
@@ -19,8 +19,19 @@ impl Plugin for OptimizerState {
         &[second_moment_lost::RULE, loss_scale_collapsed::RULE, bad_hyperparameter::RULE, shape_mismatch::RULE];
 
     fn check(run: &Run, report: &mut Report) -> Result<()> {
+        if !has_state(run) {
+            report.inapplicable_all("no optimizer or loss-scaler state");
+        }
         [second_moment_lost::check, loss_scale_collapsed::check, bad_hyperparameter::check, shape_mismatch::check]
             .iter()
             .try_for_each(|check| check(run, report))
     }
+}
+
+fn has_state(run: &Run) -> bool {
+    let is_moment = |tensor: &Tensor| matches!(tensor.role, Role::FirstMoment | Role::SecondMoment);
+    run.subjects().any(|tensor| tensor.position.is_some() || is_moment(tensor))
+        || run.files().iter().any(|file| {
+            !bad_hyperparameter::groups(file).is_empty() || !loss_scale_collapsed::scales(run, file).is_empty()
+        })
 }

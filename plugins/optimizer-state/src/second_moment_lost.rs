@@ -1,34 +1,36 @@
 use std::collections::HashMap;
 
 use ckpt_audit_sdk::text::{count, fold_names, percent};
-use ckpt_audit_sdk::{Finding, Report, Result, Rule, Run, Tensor};
+use ckpt_audit_sdk::{Finding, Report, Result, Role, Rule, RuleOption, Run, Tensor};
 
 pub const RULE: Rule = Rule::new(
     "second-moment-lost",
     "exp_avg_sq is 0 where exp_avg is not",
-    "Adam's two moments come from the same gradients, so they are zero together, as for a token that was never seen. \
-     A second moment that is 0 alone has underflowed, in float16 training or in a cast to float16 on saving. The next \
-     step divides by almost nothing.\n\n\
-     The rule fires when that holds for over 1% of a tensor. First moments under 1e-12 are too small to matter, and \
-     are not counted.\n\n\
+    "Adam's two moments come from the same gradients, so they are zero together, as for a token that was never \
+     seen. A second moment that is 0 alone has underflowed, in float16 training or in a cast to float16 on saving. \
+     The next step divides by almost nothing.\n\n\
+     It is an error when that holds for more than `share` of a tensor. First moments under 1e-12 are too small to \
+     matter, and are not counted. 8-bit state is not judged.\n\n\
      Resume with fresh optimizer state and a short warm-up, and keep the state in float32.",
 )
+.options(&[&SHARE])
 .symptom();
 
-const SHARE: f64 = 0.01;
+const SHARE: RuleOption<f64> = RuleOption::new("share", "The largest fraction of a tensor that may be lost", 0.01);
 const NEGLIGIBLE: f32 = 1e-12;
 const STEP: u64 = 1 << 18;
 
 pub fn check(run: &Run, report: &mut Report) -> Result<()> {
-    let firsts: HashMap<_, _> =
-        run.subjects().filter(|t| t.name.ends_with("exp_avg")).map(|t| ((t.file, t.name.as_str()), t)).collect();
+    let pairs = pairs(run);
+    if pairs.is_empty() {
+        report.inapplicable(&RULE, "no first and second moments that are stored as floats");
+    }
+    let allowed = run.option(&RULE, &SHARE);
     let (mut lost, mut worst) = (Vec::new(), 0f64);
-    for second in run.subjects().filter(|tensor| tensor.name.ends_with("exp_avg_sq") && tensor.dtype.is_float()) {
-        let Some(first) = firsts.get(&(second.file, second.name.trim_end_matches("_sq"))) else { continue };
-        let has_zeros = second.stats.is_some_and(|stats| stats.zeros as f64 > SHARE * second.numel() as f64);
-        if has_zeros && first.shape == second.shape && first.stats.is_some() {
+    for (first, second) in pairs {
+        if second.stats.is_some_and(|stats| stats.zeros as f64 > allowed * second.numel() as f64) {
             let share = share_lost(run, first, second)?;
-            lost.extend((share > SHARE).then_some(second));
+            lost.extend((share > allowed).then_some(second));
             worst = worst.max(share);
         }
     }
@@ -43,6 +45,20 @@ pub fn check(run: &Run, report: &mut Report) -> Result<()> {
         report.add(Finding::error(&RULE, message).fix(fix).tensors(lost).evidence("largest_share", worst));
     }
     Ok(())
+}
+
+/// Each parameter's first moment, with the first of its second moments that has the same shape.
+fn pairs<'a>(run: &'a Run) -> Vec<(&'a Tensor, &'a Tensor)> {
+    let moments = |role| run.subjects().filter(move |t| t.role == role && t.dtype.is_float() && t.stats.is_some());
+    let owner = |tensor: &'a Tensor| {
+        let name = match tensor.position {
+            Some(_) => tensor.container(),
+            None => tensor.name.rsplit_once(['/', '.']).map_or("", |(owner, _)| owner),
+        };
+        (tensor.file, name, tensor.position, &tensor.shape)
+    };
+    let mut firsts: HashMap<_, _> = moments(Role::FirstMoment).map(|first| (owner(first), first)).collect();
+    moments(Role::SecondMoment).filter_map(|second| Some((firsts.remove(&owner(second))?, second))).collect()
 }
 
 fn share_lost(run: &Run, first: &Tensor, second: &Tensor) -> Result<f64> {

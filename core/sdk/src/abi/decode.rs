@@ -98,6 +98,7 @@ unsafe fn file(index: usize, raw: &AuditFile) -> File {
         format: text(raw.format),
         size: raw.bytes,
         origin: Origin::from_code(raw.origin),
+        has_checksums: raw.has_checksums != 0,
         metadata: value(&raw.metadata),
         observations: each(raw.observations, raw.observation_count).map(|raw| observation(&raw)).collect(),
     }

@@ -126,6 +126,7 @@ mod inputs {
                 format: text(&file.format),
                 bytes: file.size,
                 origin: file.origin as u32,
+                has_checksums: file.has_checksums.into(),
                 metadata: self.value(&file.metadata),
                 observations: self.pointers(file.observations.iter().map(observation).collect()),
                 observation_count: file.observations.len(),

@@ -62,8 +62,8 @@ c_structs! {
         tensors: *const usize, tensor_count: usize,
     }
     AuditFile {
-        size: usize, path: AuditText, format: AuditText, bytes: u64, origin: u32, metadata: AuditValue,
-        observations: *const *const AuditObservation, observation_count: usize,
+        size: usize, path: AuditText, format: AuditText, bytes: u64, origin: u32, has_checksums: u32,
+        metadata: AuditValue, observations: *const *const AuditObservation, observation_count: usize,
     }
     AuditSetting { size: usize, key: AuditText, value: AuditValue, source: u32, place: AuditText, spelling: AuditText }
     AuditData { size: usize, path: AuditText, bos: i64, pad: i64, eos: *const i64, eos_count: usize }
