@@ -56,6 +56,7 @@ pub struct Row<'a> {
     pub fields: &'a Value,
 }
 
+#[cfg(feature = "host")]
 impl<'a> Row<'a> {
     #[doc(hidden)]
     pub fn new(number: u64, sequences: &'a [Sequence<'a>], fields: &'a Value) -> Self {

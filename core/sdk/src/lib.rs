@@ -27,6 +27,9 @@
 //! export_plugin!(DeadLayer);
 //! ```
 //!
+//! [`Run`] is what a plugin sees, and [`Report`] takes what it finds. A [`RuleOption`] lets users set a threshold, and
+//! [`testing`] runs a plugin with no checkpoint file. `audit plugins new NAME` writes a crate to start from.
+//!
 //! The same interface for C is `include/audit_plugin.h`.
 
 #![deny(unsafe_code, missing_docs)]
@@ -34,9 +37,14 @@
 #[macro_use]
 mod coded;
 
+#[cfg(feature = "host")]
 #[doc(hidden)]
 #[allow(unsafe_code, missing_docs)]
 pub mod abi;
+#[cfg(not(feature = "host"))]
+#[allow(unsafe_code, missing_docs)]
+#[allow(dead_code, unused_imports, reason = "a plugin needs only part of the host's end, for its tests")]
+mod abi;
 mod data;
 mod device;
 mod file;
@@ -46,9 +54,12 @@ mod plugin;
 mod recipe;
 mod run;
 mod tensor;
+pub mod testing;
 pub mod text;
 mod value;
 
+#[doc(hidden)]
+pub use abi::Descriptor as __Descriptor;
 pub use data::{Data, IGNORE_INDEX, Row, Sequence, Side};
 pub use device::DeviceChunk;
 pub use file::{File, Observation, Observed};

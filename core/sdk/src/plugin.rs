@@ -55,9 +55,9 @@ macro_rules! export_plugin {
     ($plugin:ty) => {
         /// The entry point that `audit` looks up.
         #[unsafe(no_mangle)]
-        pub extern "C" fn audit_plugin_entry() -> *const $crate::abi::raw::AuditPlugin {
-            static DESCRIPTOR: ::std::sync::OnceLock<$crate::abi::Descriptor> = ::std::sync::OnceLock::new();
-            DESCRIPTOR.get_or_init($crate::abi::Descriptor::exported::<$plugin>).as_ptr()
+        pub extern "C" fn audit_plugin_entry() -> *const ::std::ffi::c_void {
+            static DESCRIPTOR: ::std::sync::OnceLock<$crate::__Descriptor> = ::std::sync::OnceLock::new();
+            DESCRIPTOR.get_or_init($crate::__Descriptor::exported::<$plugin>).as_ptr().cast()
         }
     };
 }

@@ -9,8 +9,8 @@
 use super::Tables;
 use super::raw::*;
 use crate::{
-    Data, Dtype, File, Observation, Observed, Origin, Part, Recipe, Role, Sequence, Setting, Side, Source, Stats,
-    Tensor, Value,
+    Data, Dtype, File, Finding, Observation, Observed, Origin, Part, Recipe, Role, Sequence, Setting, Severity, Side,
+    Source, Stats, Tensor, Value,
 };
 
 /// Deeper than any tree that a reader builds, and shallow enough to stop a cyclic one from C.
@@ -76,11 +76,10 @@ pub unsafe fn sequence<'a>(raw: &AuditSequence) -> Sequence<'a> {
     }
 }
 
-#[cfg(feature = "host")]
-pub unsafe fn finding(raw: &AuditFinding) -> crate::Finding {
-    crate::Finding {
+pub unsafe fn finding(raw: &AuditFinding) -> Finding {
+    Finding {
         rule: text(raw.rule),
-        severity: crate::Severity::from_code(raw.severity.min(crate::Severity::Error as u32)),
+        severity: Severity::from_code(raw.severity.min(Severity::Error as u32)),
         message: text(raw.message),
         fix: text(raw.fix),
         file: raw.file.try_into().ok(),

@@ -1,20 +1,15 @@
 //! The plugin's end: turns a [`Plugin`] into a C description, and keeps its panics on this side.
 
 use std::any::Any;
-use std::cell::RefCell;
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use super::decode;
 use super::encode::{Arena, text};
 use super::raw::*;
+use super::{decode, panics};
 use crate::{DeviceChunk, Plugin, Report, Result, Row, Rule, Run, Tensor, Value};
-
-thread_local! {
-    static PANIC_PLACE: RefCell<String> = const { RefCell::new(String::new()) };
-}
 
 /// A plugin's C description, which lives as long as the process.
 pub struct Descriptor(*const AuditPlugin);
@@ -42,11 +37,9 @@ impl Descriptor {
         Self(arena.array(vec![plugin]))
     }
 
-    /// For a shared library. It has a panic hook of its own, which is silenced because the host reports the panic.
+    /// For a shared library. It has a panic hook of its own.
     pub fn exported<P: Plugin>() -> Self {
-        std::panic::set_hook(Box::new(|panic| {
-            PANIC_PLACE.set(panic.location().map(|place| format!(" ({place})")).unwrap_or_default());
-        }));
+        panics::install_hook();
         Self::of::<P>()
     }
 
@@ -78,17 +71,12 @@ unsafe extern "C" fn check<P: Plugin>(raw: *const AuditRun) -> i32 {
     // SAFETY: the host passes a run that is valid until this call returns.
     let host = Connection { run: unsafe { decode::sized(raw) }, during_check: PhantomData };
     let mut report = Report::default();
-    let outcome = catch_unwind(AssertUnwindSafe(|| {
+    let outcome = panics::contain(|| {
         // SAFETY: as above.
-        P::check(&Run { tables: unsafe { decode::tables(&host.run) }, host }, &mut report)
-    }));
-    let failure = match outcome {
-        Ok(result) => result.err().map(|error| error.to_string()),
-        Err(panic) => {
-            let said = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            Some(format!("it panicked: {}{}", said.unwrap_or("no message"), PANIC_PLACE.take()))
-        }
-    };
+        let run = Run { tables: unsafe { decode::tables(&host.run) }, host };
+        P::check(&run, &mut report).map_err(|error| error.to_string())
+    });
+    let failure = outcome.err();
     host.send(&report, failure.as_deref());
     failure.is_some().into()
 }
@@ -174,7 +162,7 @@ impl Connection<'_> {
                 let sequences = decode::each(raw.sequences, raw.sequence_count).map(|raw| decode::sequence(&raw));
                 (sequences.collect::<Vec<_>>(), decode::value(&raw.fields))
             };
-            visit(&Row::new(raw.number, &sequences, &fields));
+            visit(&Row { number: raw.number, sequences: &sequences, fields: &fields });
         };
         // SAFETY: the host's own function, with its context, during `check`.
         match with_callback(&mut on_row, |visit, user| unsafe { rows(self.run.context, Some(visit), user) }) {

@@ -1,4 +1,4 @@
-//! The C ABI and both of its Rust ends. Public only for `export_plugin!` and the application.
+//! The C ABI and both of its Rust ends. Public only to the application, under the `host` feature.
 //!
 //! All of the project's plugin-related `unsafe` is here. It rests on the contract at the top of
 //! `audit_plugin.h`: pointers are valid for their stated lengths until the call that passed them returns.
@@ -6,8 +6,8 @@
 mod decode;
 mod encode;
 mod guest;
-#[cfg(feature = "host")]
 pub mod host;
+mod panics;
 pub mod raw;
 
 pub(crate) use guest::Connection;

@@ -1,6 +1,7 @@
 //! The application's end: calls a plugin through its C description, whether linked in or loaded.
 
 mod handle;
+mod inputs;
 mod session;
 
 pub use handle::{ENTRY_SYMBOL, Entry, Handle, OptionInfo, RuleInfo};
