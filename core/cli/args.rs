@@ -71,8 +71,20 @@ pub enum Command {
         /// A rule, such as nan-scan/non-finite or non-finite, or a plugin for all of its rules
         rule: String,
     },
-    /// List the plugins and their rules
-    Plugins,
+    /// List the plugins and their rules, or start one of your own
+    Plugins {
+        #[command(subcommand)]
+        command: Option<PluginsCommand>,
+    },
+}
+
+#[derive(Debug, Subcommand)]
+pub enum PluginsCommand {
+    /// Write a plugin's Rust crate, with a working rule and its tests, in a new folder
+    New {
+        /// The name of the plugin and of its folder, such as my-checks
+        name: String,
+    },
 }
 
 #[derive(Debug, clap::Args)]

@@ -5,6 +5,7 @@
 mod args;
 mod progress;
 mod render;
+mod scaffold;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -12,7 +13,7 @@ use std::process::ExitCode;
 use ckpt_audit_engine::{self as engine, Plugins, ReplayOptions};
 use clap::Parser;
 
-use args::{Args, Command, Device, Format};
+use args::{Args, Command, Device, Format, PluginsCommand};
 use progress::Bar;
 use render::{catalogue, findings, json, printable, replay, tensors, tokens};
 
@@ -30,7 +31,13 @@ struct Outcome {
 }
 
 fn main() -> ExitCode {
-    let outcome = run(Args::parse().settle());
+    let args = Args::parse().settle();
+    let supervised = engine::supervise(&args.options.plugin_sources(), || print(run(args)));
+    ExitCode::from(supervised.unwrap_or_else(|crash| print(Err(crash))))
+}
+
+/// Gives the exit code.
+fn print(outcome: Result<Outcome, String>) -> u8 {
     let Outcome { output, mut errors, has_findings } =
         outcome.unwrap_or_else(|error| Outcome::new(String::new(), vec![error]));
     match io::stdout().write_all(output.as_bytes()).and_then(|()| io::stdout().flush()) {
@@ -43,7 +50,7 @@ fn main() -> ExitCode {
     for error in &errors {
         _ = writeln!(io::stderr(), "audit: {}", printable(error));
     }
-    ExitCode::from(if errors.is_empty() { has_findings.into() } else { 2 })
+    if errors.is_empty() { has_findings.into() } else { 2 }
 }
 
 impl Outcome {
@@ -85,7 +92,11 @@ fn run(args: Args) -> Result<Outcome, String> {
             let rules = catalogue::find(&plugins()?, &rule)?;
             Ok(Outcome::new(if as_json { json(&rules) } else { rules.explain() }, Vec::new()))
         }
-        Some(Command::Plugins) => {
+        Some(Command::Plugins { command: Some(PluginsCommand::New { name }) }) => {
+            let written = engine::new_plugin(&name)?;
+            Ok(Outcome::new(if as_json { json(&written) } else { scaffold::next_steps(&written) }, Vec::new()))
+        }
+        Some(Command::Plugins { command: None }) => {
             let listing = catalogue::list(&plugins()?);
             Ok(Outcome::new(if as_json { json(&listing) } else { listing.table() }, Vec::new()))
         }

@@ -4,6 +4,7 @@
 
 mod base;
 mod check;
+mod crash;
 mod discover;
 mod inspect;
 mod load;
@@ -11,15 +12,18 @@ mod plugins;
 mod replay;
 mod report;
 mod row;
+mod scaffold;
 mod supplier;
 
 pub use check::check;
 pub use ckpt_audit_recipe::Assignment;
+pub use crash::supervise;
 pub use inspect::{Inspection, TensorRow, inspect};
 pub use plugins::{Plugin, PluginSources, Plugins};
 pub use replay::{ReplayOptions, Replayed, RowChoice, Untried, replay};
 pub use report::{Audited, Finding, Json, RecipeEntry, Report, SCHEMA, Skipped};
 pub use row::{RowView, SequenceView, TokenView, show_row};
+pub use scaffold::{NewPlugin, new_plugin};
 
 /// The parts of a [`Replayed`].
 pub mod replayed {
