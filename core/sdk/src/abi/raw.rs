@@ -6,24 +6,25 @@ pub const ABI_MAJOR: u32 = 1;
 pub const ABI_MINOR: u32 = 0;
 pub const NONE: i64 = -1;
 
-pub const VALUE_NULL: u32 = 0;
-pub const VALUE_BOOL: u32 = 1;
-pub const VALUE_INT: u32 = 2;
-pub const VALUE_FLOAT: u32 = 3;
-pub const VALUE_TEXT: u32 = 4;
-pub const VALUE_LIST: u32 = 5;
-pub const VALUE_MAP: u32 = 6;
-pub const VALUE_TENSOR: u32 = 7;
+macro_rules! codes {
+    ($($name:ident = $code:literal,)*) => {
+        $(pub const $name: u32 = $code;)*
 
-pub const ENCODING_STORED: u32 = 0;
-pub const ENCODING_FLOAT32: u32 = 1;
-pub const MEMORY_HOST: u32 = 0;
-pub const MEMORY_CUDA: u32 = 1;
+        pub const CODES: &[(&str, u32)] = &[$((stringify!($name), $code),)*];
+    };
+}
+
+codes! {
+    VALUE_NULL = 0, VALUE_BOOL = 1, VALUE_INT = 2, VALUE_FLOAT = 3, VALUE_TEXT = 4, VALUE_LIST = 5, VALUE_MAP = 6,
+    VALUE_TENSOR = 7,
+    ENCODING_STORED = 0, ENCODING_FLOAT32 = 1,
+    MEMORY_HOST = 0, MEMORY_CUDA = 1,
+}
 
 pub type Visit<T> = unsafe extern "C" fn(user: *mut c_void, item: *const T) -> i32;
 
-/// A struct's name, its size, and each field's name and offset.
-pub type Layout = (&'static str, usize, &'static [(&'static str, usize)]);
+/// A struct's name, its size, and each field's name, offset and type.
+pub type Layout = (&'static str, usize, &'static [(&'static str, usize, &'static str)]);
 
 macro_rules! c_structs {
     ($($name:ident { $($field:ident: $type:ty),* $(,)? })*) => {
@@ -36,7 +37,11 @@ macro_rules! c_structs {
         )*
 
         pub const LAYOUTS: &[Layout] = &[$(
-            (stringify!($name), size_of::<$name>(), &[$((stringify!($field), std::mem::offset_of!($name, $field)),)*]),
+            (
+                stringify!($name),
+                size_of::<$name>(),
+                &[$((stringify!($field), std::mem::offset_of!($name, $field), stringify!($type)),)*],
+            ),
         )*];
     };
 }
