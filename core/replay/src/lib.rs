@@ -11,6 +11,7 @@
 #![deny(missing_docs)]
 
 mod batch;
+mod device;
 mod error;
 mod kernel;
 mod losses;
@@ -36,6 +37,7 @@ mod watch;
 use std::num::NonZeroUsize;
 
 pub use candle_core::Device;
+pub use device::open_cuda;
 pub use error::{Error, Result};
 pub use memory::available_memory;
 pub use report::{Assignments, Fault, Fix, Magnitude, Number, Phase, Run, Search, Step, Verdict};

@@ -47,6 +47,12 @@ impl Need {
         self.recomputing = self.recomputing.max(4.0 * (passing + layer + layers * count * sizes.hidden as f64));
     }
 
+    /// What can be taken of `limit` beside the run. A part is left, since freed memory is not always reused.
+    pub fn spare(self, limit: Option<u64>, recomputes: bool) -> u64 {
+        let run = self.weights + if recomputes { self.recomputing } else { self.keeping };
+        (0.9 * limit.unwrap_or(0) as f64 - 1.5 * run) as u64
+    }
+
     /// Whether activations are to be recomputed. An error if even that does not fit in `limit`.
     pub fn recomputes(self, limit: Option<u64>) -> Result<bool> {
         let room = limit.map_or(f64::INFINITY, |limit| limit as f64) - self.weights;

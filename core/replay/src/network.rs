@@ -60,6 +60,7 @@ impl Network<'_> {
             }
             input = Some(output);
         };
+        watch.settle()?;
 
         let targets = tokens.targets.iter().map(|target| target.unwrap_or(0));
         let targets = Tensor::from_iter(targets, self.parameters.device)?.unsqueeze(1)?;
@@ -90,6 +91,9 @@ impl Network<'_> {
         let mut flowing = Some(tape::loss_gradient(unrounded, logits.precision, watch)?);
         for (index, stage) in stages.into_iter().enumerate().rev() {
             tick(count - 1 - index, count);
+            if gives_up {
+                watch.settle()?;
+            }
             let Some(gradient) = flowing.filter(|_| !gives_up || watch.fault.is_none()) else { break };
             let (tape, output) = match stage {
                 Stage::Kept(tape, output) => (tape, output),
@@ -100,7 +104,7 @@ impl Network<'_> {
             };
             flowing = tape.backward((output, gradient), self.parameters, watch, gradients)?;
         }
-        Ok(())
+        watch.settle()
     }
 
     fn run_stage(&self, index: usize, input: Option<&Var>, tokens: &Tokens, watch: &mut Watch) -> Result<(Tape, Var)> {

@@ -1,4 +1,5 @@
-//! A model's parameters. Those that train are held on the device; frozen ones stay in their file.
+//! A model's parameters. Those that train are held on the device; frozen ones stay in their file, unless a GPU has
+//! room for them.
 
 use std::ops::Range;
 
@@ -7,6 +8,7 @@ use ckpt_audit_sdk::Dtype;
 use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
+use crate::device::Resident;
 use crate::kernel::{self, Formula, Round};
 use crate::precision::Precision;
 use crate::{Error, Result, SavedState, Source, Stored};
@@ -56,6 +58,7 @@ impl Parameter {
 pub struct Parameters<'a> {
     pub list: &'a [Parameter],
     pub device: &'a Device,
+    pub resident: Resident,
     source: &'a dyn Source,
     /// The current values of those that train. With master weights, these are the float32 copies.
     values: Vec<Option<Tensor>>,
@@ -64,7 +67,8 @@ pub struct Parameters<'a> {
 
 impl<'a> Parameters<'a> {
     pub fn load(list: &'a [Parameter], source: &'a dyn Source, device: &'a Device, master: bool) -> Result<Self> {
-        let mut loaded = Self { list, device, source, values: Vec::new(), master_weights: master };
+        let resident = Resident::default();
+        let mut loaded = Self { list, device, resident, source, values: Vec::new(), master_weights: master };
         let values = (0..list.len()).map(|id| list[id].trains.then(|| loaded.at_start(id)).transpose());
         loaded.values = values.collect::<Result<_>>()?;
         Ok(loaded)
@@ -96,7 +100,7 @@ impl<'a> Parameters<'a> {
         let values = match &self.values[id] {
             Some(master) if self.master_weights => kernel::round(&master.narrow(0, rows.start, rows.len())?, own)?,
             Some(values) => values.narrow(0, rows.start, rows.len())?,
-            None => self.rows_at_start(id, rows)?,
+            None => self.resident.rows(self, id, rows, |rows| self.rows_at_start(id, rows))?,
         };
         Ok(if precision.holds(own) { values } else { kernel::round(&values, precision)? })
     }

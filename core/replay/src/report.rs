@@ -88,6 +88,9 @@ pub struct Run {
     pub first_non_finite: Option<Fault>,
     /// The modules whose outputs and gradients came nearest to the end of their range, nearest first.
     pub closest_to_overflow: Vec<Magnitude>,
+    /// Each result of the forward and backward passes at its highest, in the order first seen, up to any fault.
+    #[serde(skip)]
+    pub ranges: Vec<Magnitude>,
     /// The numbers of the rows that were run, in order and once each.
     pub rows: Vec<u64>,
     /// How many parameters the model has, as tensors.

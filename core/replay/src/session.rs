@@ -58,6 +58,9 @@ impl Replay<'_> {
         let report = |task: &str, done, total| (self.progress)(Progress { run: name, task, done, total });
         report("loading", 0, 1);
         let parameters = Parameters::load(&model.parameters, self.source, self.device, settings.master_weights)?;
+        if !kernel::is_fused(self.device) {
+            parameters.resident.allow(need.spare(self.memory, recomputes));
+        }
         let is_new_lora = is_new_lora(&parameters)?;
         let judged_after = (updates_kept > 0).then(|| steps_to_judge(&batches, asked, is_new_lora)).transpose()?;
         let steps = match (purpose, judged_after) {
@@ -89,6 +92,7 @@ impl Replay<'_> {
             steps: all_steps.iter().take(asked).cloned().collect(),
             loss_after: Number(loss_after),
             closest_to_overflow: trainer.watch.closest_to_overflow(),
+            ranges: trainer.watch.ranges,
             first_non_finite: trainer.watch.fault,
             rows: rows.into_iter().collect(),
             tensors: model.parameters.len(),
@@ -104,7 +108,7 @@ impl Replay<'_> {
 /// Whether there is an adapter whose B is still zero, so that its A gets no gradient on the first step.
 fn is_new_lora(parameters: &Parameters) -> Result<bool> {
     let halves = parameters.trainable().filter(|(id, _)| parameters.list[*id].kind == Kind::LoraB);
-    let peaks = halves.map(|(_, values)| kernel::peak(values)).collect::<candle_core::Result<Vec<_>>>()?;
+    let peaks = kernel::peaks(halves.map(|(_, values)| values))?;
     Ok(!peaks.is_empty() && peaks.iter().all(|&peak| peak == 0.0))
 }
 

@@ -10,7 +10,7 @@ use crate::kernel::{self, Formula, Sum, formula};
 use crate::parameters::{ParameterId, Parameters};
 use crate::precision::Precision;
 use crate::settings::Settings;
-use crate::watch::{Tally, Watch};
+use crate::watch::{GradientOf, Watch};
 use crate::{Phase, Result};
 
 /// An activation.
@@ -124,12 +124,12 @@ formula! {
     }
 }
 
-fn round_gradient(gradient: Tensor, to: Precision, underflow: &mut Tally) -> Result<Tensor> {
+fn round_gradient(gradient: Tensor, to: Precision, of: GradientOf, watch: &mut Watch) -> Result<Tensor> {
     if to == Precision::F32 {
         return Ok(gradient);
     }
-    let ([rounded], [_, lost, non_zero]) = RoundGradient { to }.map_and_sum([&gradient])?;
-    underflow.add(lost, non_zero);
+    let ([rounded], counts) = RoundGradient { to }.map_and_sum([&gradient])?;
+    watch.count_underflow(of, counts);
     Ok(rounded)
 }
 
@@ -160,7 +160,7 @@ impl Tape {
 /// Watches and rounds the gradient that the loss sends into the model.
 pub fn loss_gradient(unrounded: Tensor, precision: Precision, watch: &mut Watch) -> Result<Tensor> {
     watch.see(Phase::Backward, "loss", "gradient", &unrounded, precision)?;
-    round_gradient(unrounded, precision, &mut watch.activation_underflow)
+    round_gradient(unrounded, precision, GradientOf::Activation, watch)
 }
 
 impl Backward<'_> {
@@ -170,7 +170,7 @@ impl Backward<'_> {
             return Ok(());
         }
         self.watch.see(Phase::Backward, &self.site, "gradient", &unrounded, to.precision)?;
-        let gradient = round_gradient(unrounded, to.precision, &mut self.watch.activation_underflow)?;
+        let gradient = round_gradient(unrounded, to.precision, GradientOf::Activation, self.watch)?;
         self.pass_on(to, gradient, to.precision)
     }
 
@@ -201,7 +201,7 @@ impl Backward<'_> {
         let casts = [Some(precision), Some(parameter.precision).filter(|own| !own.holds(precision))];
         for to in casts.into_iter().flatten() {
             self.watch.see(Phase::Backward, &parameter.name, "gradient", &gradient, to)?;
-            gradient = round_gradient(gradient, to, &mut self.watch.weight_underflow)?;
+            gradient = round_gradient(gradient, to, GradientOf::Weight, self.watch)?;
         }
         match &self.gradients[id] {
             None => self.gradients[id] = Some(gradient),

@@ -160,8 +160,9 @@ impl<'a> Trainer<'a> {
 
     /// Before the first update, finds a bad weight that the batch never used, which the optimizer would be blamed for.
     fn blame_unused_weights(&mut self) -> Result<()> {
-        for (id, values) in self.network.parameters.trainable() {
-            if !kernel::peak(values)?.is_finite() {
+        let trainable = || self.network.parameters.trainable();
+        for ((id, _), peak) in trainable().zip(kernel::peaks(trainable().map(|(_, values)| values))?) {
+            if !peak.is_finite() {
                 let parameter = &self.network.parameters.list[id];
                 let cause = format!("it is already NaN or infinite when loaded as {}", parameter.precision.name());
                 self.watch.set_trail([]);

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use candle_core::Tensor;
 use ckpt_audit_sdk::text::{number, percent};
 
-use crate::kernel::{Formula, formula};
+use crate::kernel::{Formula, Later, formula};
 use crate::parameters::{Kind, Parameters};
 use crate::session::{Outcome, Purpose};
 use crate::settings::{LossScale, Settings};
@@ -59,8 +59,8 @@ impl Update {
     /// The worst group, or `None` when the reference does not move one of them.
     fn compare(&self, reference: &Self) -> Result<Option<Comparison>> {
         let mut groups = std::collections::BTreeMap::<_, [f64; 3]>::new();
-        for ((group, own), (_, wanted)) in self.0.iter().zip(&reference.0) {
-            let sums = Products {}.sum([own, wanted])?;
+        let sums = self.0.iter().zip(&reference.0).map(|((_, own), (_, wanted))| Products {}.sum([own, wanted]));
+        for ((group, _), sums) in self.0.iter().zip(Later::get_all(sums.collect::<candle_core::Result<Vec<_>>>()?)?) {
             groups.entry(*group).or_default().iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
         }
         let compared = groups.into_iter().map(|(group, [own, wanted, shared])| {

@@ -1,11 +1,13 @@
 //! Looks at every result as it is stored: finds the first that is not finite, and keeps the magnitudes around it.
+//!
+//! On a GPU, what is seen is judged only by [`Watch::settle`], so that no operation waits for the device.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use candle_core::Tensor;
 use ckpt_audit_sdk::text::{number, split_layer};
 
-use crate::kernel;
+use crate::kernel::{self, Later, Peak};
 use crate::precision::Precision;
 use crate::{Fault, Magnitude, Number, Phase, Result};
 
@@ -30,6 +32,22 @@ impl Tally {
     }
 }
 
+/// Whose gradient was rounded.
+#[derive(Clone, Copy)]
+pub enum GradientOf {
+    Weight,
+    Activation,
+}
+
+/// A result whose peak is yet to be judged.
+#[derive(Clone)]
+struct Sighting {
+    phase: Phase,
+    site: String,
+    what: &'static str,
+    precision: Precision,
+}
+
 #[derive(Clone, Default)]
 pub struct Watch {
     pub step: usize,
@@ -40,6 +58,11 @@ pub struct Watch {
     trail: VecDeque<Magnitude>,
     /// The highest of each kind of module, whatever its layer: a large residual shows in every layer after it.
     highest: BTreeMap<(Phase, String), Magnitude>,
+    /// The highest of each result, in the order first seen, and where each is in that list.
+    pub ranges: Vec<Magnitude>,
+    places: BTreeMap<(Phase, String, &'static str), usize>,
+    unjudged: Vec<(Sighting, Peak)>,
+    uncounted: Vec<(GradientOf, Later<3>)>,
 }
 
 impl Watch {
@@ -55,8 +78,38 @@ impl Watch {
         if self.fault.is_some() {
             return Ok(());
         }
-        let peak = kernel::peak(unrounded)?;
+        let peak = kernel::peak_later(unrounded)?;
+        let is_known = peak.is_known() && self.unjudged.is_empty();
+        self.unjudged.push((Sighting { phase, site: site.to_owned(), what, precision }, peak));
+        if is_known { self.settle() } else { Ok(()) }
+    }
+
+    /// Notes how many values rounding turned to 0, and how many were not 0 before, as the last two of `counts`.
+    pub fn count_underflow(&mut self, of: GradientOf, counts: Later<3>) {
+        self.uncounted.push((of, counts));
+    }
+
+    /// Brings `fault`, the magnitudes and the tallies up to date. Every pass ends with this.
+    pub fn settle(&mut self) -> Result<()> {
+        let (sightings, peaks): (Vec<_>, Vec<_>) = self.unjudged.drain(..).unzip();
+        for (sighting, peak) in sightings.into_iter().zip(Peak::get_all(peaks)?) {
+            if self.fault.is_none() {
+                self.judge(sighting, peak);
+            }
+        }
+        let (owners, counts): (Vec<_>, Vec<_>) = self.uncounted.drain(..).unzip();
+        for (of, [_, lost, non_zero]) in owners.into_iter().zip(Later::get_all(counts)?) {
+            match of {
+                GradientOf::Weight => self.weight_underflow.add(lost, non_zero),
+                GradientOf::Activation => self.activation_underflow.add(lost, non_zero),
+            }
+        }
+        Ok(())
+    }
+
+    fn judge(&mut self, Sighting { phase, ref site, what, precision }: Sighting, peak: f32) {
         let seen = magnitude(phase, site, what, peak, precision);
+        self.widen_range(&seen);
         if precision.round(peak).is_finite() {
             self.remember(seen);
         } else if peak.is_finite() {
@@ -66,11 +119,14 @@ impl Watch {
             let kind = if peak.is_nan() { "NaN" } else { "infinity" };
             self.fail(phase, site, format!("it made {kind} in its {what} from finite inputs"));
         }
-        Ok(())
     }
 
     /// Records a fault, unless there already is one.
     pub fn fail(&mut self, phase: Phase, site: &str, cause: String) {
+        debug_assert!(
+            self.unjudged.is_empty() || self.fault.is_some(),
+            "an earlier fault may be waiting to be settled"
+        );
         self.fault.get_or_insert_with(|| Fault {
             step: self.step,
             phase,
@@ -93,6 +149,17 @@ impl Watch {
         let mut closest: Vec<_> = of_phase(Phase::Forward).chain(of_phase(Phase::Backward)).collect();
         closest.sort_by(|a, b| b.share_of_range.0.total_cmp(&a.share_of_range.0));
         closest
+    }
+
+    fn widen_range(&mut self, seen: &Magnitude) {
+        let place = *self.places.entry((seen.phase, seen.site.clone(), seen.what)).or_insert(self.ranges.len());
+        match self.ranges.get_mut(place) {
+            None => self.ranges.push(seen.clone()),
+            Some(range) if seen.peak.0.is_nan() || seen.share_of_range.0 > range.share_of_range.0 => {
+                *range = seen.clone()
+            }
+            Some(_) => {}
+        }
     }
 
     fn remember(&mut self, seen: Magnitude) {

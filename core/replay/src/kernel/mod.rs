@@ -5,11 +5,16 @@
 
 mod fused;
 mod lanes;
+mod later;
 mod portable;
+mod trace;
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use candle_core::{D, DType, Result, Tensor};
+use candle_core::{D, DType, Device, Result, Tensor};
+#[cfg(test)]
+pub use later::ROUND_TRIPS;
+pub use later::{Later, Peak};
 
 use crate::precision::Precision;
 
@@ -74,23 +79,27 @@ pub trait Formula<const I: usize, const O: usize>: Sync + Sized {
     fn apply<R: Real>(&self, operands: [R; I]) -> [R; O];
 
     /// The first `S` results as tensors, and the sum of each later one in its place.
-    fn map_and_sum<const S: usize>(&self, operands: [&Tensor; I]) -> Result<([Tensor; S], [f64; O])> {
-        if is_fused(operands[0]) { fused::map(self, operands) } else { portable::map(self, operands) }
+    fn map_and_sum<const S: usize>(&self, operands: [&Tensor; I]) -> Result<([Tensor; S], Later<O>)> {
+        if is_fused(operands[0].device()) {
+            fused::map(self, operands).map(|(results, sums)| (results, sums.into()))
+        } else {
+            portable::map(self, operands)
+        }
     }
 
     fn map(&self, operands: [&Tensor; I]) -> Result<[Tensor; O]> {
         Ok(self.map_and_sum(operands)?.0)
     }
 
-    fn sum(&self, operands: [&Tensor; I]) -> Result<[f64; O]> {
+    fn sum(&self, operands: [&Tensor; I]) -> Result<Later<O>> {
         Ok(self.map_and_sum::<0>(operands)?.1)
     }
 
     /// Writes the first `S` results over the first `S` operands, which must not share storage with any other
     /// tensor, and sums the rest.
-    fn update<const S: usize>(&self, operands: [&Tensor; I]) -> Result<[f64; O]> {
-        if is_fused(operands[0]) {
-            fused::update::<I, O, S>(self, operands)
+    fn update<const S: usize>(&self, operands: [&Tensor; I]) -> Result<Later<O>> {
+        if is_fused(operands[0].device()) {
+            fused::update::<I, O, S>(self, operands).map(Later::from)
         } else {
             portable::update::<I, O, S>(self, operands)
         }
@@ -132,12 +141,13 @@ thread_local! {
     pub static FORCE_PORTABLE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
-fn is_fused(tensor: &Tensor) -> bool {
+/// Whether this device is treated as the CPU.
+pub fn is_fused(device: &Device) -> bool {
     #[cfg(test)]
     if FORCE_PORTABLE.get() {
         return false;
     }
-    tensor.device().is_cpu()
+    device.is_cpu()
 }
 
 pub fn round(tensor: &Tensor, to: Precision) -> Result<Tensor> {
@@ -150,7 +160,15 @@ pub fn round(tensor: &Tensor, to: Precision) -> Result<Tensor> {
 
 /// The greatest magnitude, or NaN if any value is.
 pub fn peak(tensor: &Tensor) -> Result<f32> {
-    if is_fused(tensor) { fused::peak(tensor) } else { portable::peak(tensor) }
+    Ok(peaks([tensor])?[0])
+}
+
+pub fn peaks<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<Vec<f32>> {
+    Peak::get_all(tensors.into_iter().map(peak_later).collect::<Result<Vec<_>>>()?)
+}
+
+pub fn peak_later(tensor: &Tensor) -> Result<Peak> {
+    if is_fused(tensor.device()) { Ok(Peak([fused::peak(tensor)?.into(); 2].into())) } else { portable::peak(tensor) }
 }
 
 /// The sum over the rows of a matrix. candle's own sum is slow along any dimension but the last.
@@ -177,8 +195,6 @@ impl Exponentials {
 
 #[cfg(test)]
 mod tests {
-    use candle_core::Device;
-
     use super::*;
 
     formula! { Mixed {} (x, row, column) -> 3 {
@@ -197,6 +213,7 @@ mod tests {
             let operands = [&wave(rows, width), &wave(3, width), &wave(rows, 1)];
             let ([fast], fast_sums) = fused::map(&Mixed {}, operands).unwrap();
             let ([plain], plain_sums) = portable::map(&Mixed {}, operands).unwrap();
+            let plain_sums = plain_sums.get().unwrap();
             // The two `exp` may differ in the last bit, and so by one float16 step after rounding.
             assert!(peak(&(&fast - plain).unwrap()).unwrap() <= 4.0 * 2f32.powi(-10), "{rows} x {width}");
             assert_eq!(fast_sums, plain_sums);
@@ -205,12 +222,25 @@ mod tests {
         }
     }
 
+    formula! { Swap {} (a, b) -> 3 { [b, a, a * b] } }
+
+    #[test]
+    fn the_portable_form_takes_scalars_empty_tensors_and_results_that_are_operands() {
+        for shape in [&[][..], &[0], &[4, 0], &[7], &[50, 13]] {
+            let [a, b] = [2f32, 3.0].map(|value| Tensor::full(value, shape, &Device::Cpu).unwrap());
+            let sums = portable::update::<2, 3, 2>(&Swap {}, [&a, &b]).unwrap().get().unwrap();
+            assert_eq!(sums[2], 6.0 * a.elem_count() as f64);
+            let peaks = Peak::get_all([&a, &b].map(|tensor| portable::peak(tensor).unwrap())).unwrap();
+            assert_eq!(peaks, if a.elem_count() == 0 { [0.0; 2] } else { [3.0, 2.0] }, "{shape:?}");
+        }
+    }
+
     #[test]
     fn the_peak_keeps_nan_and_infinity() {
         for (odd, expected) in [(-7.0, "7"), (f32::NEG_INFINITY, "inf"), (f32::NAN, "NaN")] {
             let tensor = Tensor::new(&[1.0, odd, -2.0], &Device::Cpu).unwrap();
             assert_eq!(fused::peak(&tensor).unwrap().to_string(), expected);
-            assert_eq!(portable::peak(&tensor).unwrap().to_string(), expected);
+            assert_eq!(Peak::get_all([portable::peak(&tensor).unwrap()]).unwrap()[0].to_string(), expected);
         }
     }
 }

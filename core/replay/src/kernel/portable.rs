@@ -1,164 +1,112 @@
-//! Runs a formula as candle operations, all of which exist on every device.
+//! Runs a formula as candle operations, all of which exist on every device. Nothing here waits for the device.
 
 use std::array::from_fn;
-use std::cell::RefCell;
-use std::ops::{Add, Div, Mul, Sub};
 
-use candle_core::{D, DType, Result, Tensor};
+use candle_core::{D, Result, Tensor, bail};
 
-use super::{Formula, Real};
-use crate::precision::Precision;
+use super::trace::Trace;
+use super::{Formula, Later, Peak};
 
-/// Elements a piece. Every intermediate result of a formula lives until the piece is done.
+/// Elements a piece. It bounds the memory for intermediate results, and keeps candle's 32-bit indices in range.
 const PIECE: usize = if cfg!(test) { 100 } else { 1 << 22 };
-
-/// The tensors of one evaluation. The first error takes their place, and later operations do nothing.
-type Arena = RefCell<Result<Vec<Tensor>>>;
-
-/// A place in the arena, which unlike a tensor is `Copy` and lets operators be infallible.
-#[derive(Clone, Copy)]
-struct Handle<'a> {
-    arena: &'a Arena,
-    index: usize,
-}
-
-impl Handle<'_> {
-    fn with(self, other: Self, operation: impl FnOnce(&Tensor, &Tensor) -> Result<Tensor>) -> Self {
-        let mut arena = self.arena.borrow_mut();
-        let Ok(tensors) = &mut *arena else { return self };
-        let index = tensors.len();
-        match operation(&tensors[self.index], &tensors[other.index]) {
-            Ok(result) => tensors.push(result),
-            Err(error) => *arena = Err(error),
-        }
-        Self { index, ..self }
-    }
-
-    fn then(self, operation: impl FnOnce(&Tensor) -> Result<Tensor>) -> Self {
-        self.with(self, |tensor, _| operation(tensor))
-    }
-}
-
-macro_rules! operators {
-    ($($trait:ident $method:ident),*) => {$(
-        impl $trait for Handle<'_> {
-            type Output = Self;
-
-            fn $method(self, other: Self) -> Self {
-                self.with(other, Tensor::$method)
-            }
-        }
-
-        impl $trait<f32> for Handle<'_> {
-            type Output = Self;
-
-            fn $method(self, other: f32) -> Self {
-                self.$method(self.constant(other))
-            }
-        }
-    )*};
-}
-
-operators!(Add add, Sub sub, Mul mul, Div div);
-
-impl Real for Handle<'_> {
-    fn constant(self, value: f32) -> Self {
-        self.then(|like| Tensor::new(value, like.device())?.broadcast_as(like.shape()))
-    }
-
-    fn abs(self) -> Self {
-        self.then(Tensor::abs)
-    }
-
-    fn sqrt(self) -> Self {
-        self.then(Tensor::sqrt)
-    }
-
-    fn exp(self) -> Self {
-        self.then(Tensor::exp)
-    }
-
-    fn round(self, precision: Precision) -> Self {
-        let dtype = match precision {
-            Precision::F16 => DType::F16,
-            Precision::BF16 => DType::BF16,
-            Precision::F32 => return self,
-        };
-        self.then(|tensor| tensor.to_dtype(dtype)?.to_dtype(DType::F32))
-    }
-
-    fn equals(self, other: Self) -> Self {
-        self.with(other, |a, b| a.eq(b)?.to_dtype(DType::F32))
-    }
-
-    fn exceeds(self, other: Self) -> Self {
-        self.with(other, |a, b| a.gt(b)?.to_dtype(DType::F32))
-    }
-}
+/// The longest row given to operands that all have one shape. On a GPU, one block of threads reduces a row.
+const FLAT_ROW: usize = if cfg!(test) { 8 } else { 1 << 12 };
 
 pub fn map<const I: usize, const O: usize, const S: usize>(
     formula: &impl Formula<I, O>,
     operands: [&Tensor; I],
-) -> Result<([Tensor; S], [f64; O])> {
-    let mut results: [Tensor; S] = from_fn(|_| operands[0].clone());
-    for result in &mut results {
-        *result = result.zeros_like()?;
-    }
-    let sums = run(formula, operands, &results.each_ref())?;
+) -> Result<([Tensor; S], Later<O>)> {
+    let first = operands[0];
+    let mut results: [Tensor; S] = from_fn(|_| first.clone());
+    let sums = run::<I, O, S>(formula, operands, &mut |at, start, piece| {
+        if piece.elem_count() == first.elem_count() {
+            results[at] = piece.reshape(first.shape())?;
+            return Ok(());
+        } else if start == 0 {
+            results[at] = first.zeros_like()?;
+        }
+        write(&results[at], start, &piece)
+    })?;
     Ok((results, sums))
 }
 
 pub fn update<const I: usize, const O: usize, const S: usize>(
     formula: &impl Formula<I, O>,
     operands: [&Tensor; I],
-) -> Result<[f64; O]> {
-    run(formula, operands, &operands[..S])
+) -> Result<Later<O>> {
+    run::<I, O, S>(formula, operands, &mut |at, start, piece| write(operands[at], start, &piece))
 }
 
-pub fn peak(tensor: &Tensor) -> Result<f32> {
-    // candle's maximum drops NaN, so that is looked for apart.
-    if tensor.ne(tensor)?.flatten_all()?.max(0)?.to_scalar::<u8>()? > 0 {
-        return Ok(f32::NAN);
+pub fn peak(tensor: &Tensor) -> Result<Peak> {
+    let mut peak = Later::from([0.0; 2]);
+    if tensor.elem_count() == 0 {
+        return Ok(Peak(peak));
     }
-    tensor.abs()?.flatten_all()?.max(0)?.to_scalar()
+    let (mut greatest, mut totals) = (Vec::new(), Vec::new());
+    let matrix = tensor.reshape(((), flat_row(tensor)))?;
+    for (start, count) in pieces(matrix.dims2()?) {
+        let sizes = matrix.narrow(0, start, count)?.abs()?;
+        greatest.push(sizes.max(1)?);
+        // candle's maximum drops NaN. A sum keeps it, and with no negative term makes none of its own.
+        totals.push(sizes.sum(1)?);
+    }
+    peak.add_sum(0, &Tensor::cat(&greatest, 0)?.max_keepdim(0)?)?;
+    peak.add_sum(1, &Tensor::cat(&totals, 0)?)?;
+    Ok(Peak(peak))
 }
 
-fn run<const I: usize, const O: usize>(
+/// Gives `keep` each piece of the first `S` results, with its first row, and sums the other results.
+fn run<const I: usize, const O: usize, const S: usize>(
     formula: &impl Formula<I, O>,
     operands: [&Tensor; I],
-    targets: &[&Tensor],
-) -> Result<[f64; O]> {
-    let width = operands[0].dim(D::Minus1)?;
-    let rows = operands[0].elem_count() / width;
-    let mut sums = [0.0; O];
-    for start in (0..rows).step_by(PIECE.div_ceil(width)) {
-        let count = PIECE.div_ceil(width).min(rows - start);
-        let pieces = operands.iter().map(|operand| rows_of(operand, start, count)?.broadcast_as((count, width)));
-        let arena = RefCell::new(pieces.collect());
-        let results = formula.apply(from_fn(|index| Handle { arena: &arena, index })).map(|result| result.index);
-        let tensors = arena.into_inner()?;
-        for at in targets.len()..O {
-            let by_row = tensors[results[at]].sum(1)?.to_vec1::<f32>()?;
-            sums[at] += by_row.into_iter().map(f64::from).sum::<f64>();
-        }
-        for (target, index) in targets.iter().zip(results) {
-            // A formula may hand back an operand as it is, and candle refuses a copy within one storage.
-            let result = if index < I { tensors[index].force_contiguous() } else { tensors[index].contiguous() }?;
-            target.reshape((rows, width))?.slice_set(&result, 0, start)?;
+    keep: &mut dyn FnMut(usize, usize, Tensor) -> Result<()>,
+) -> Result<Later<O>> {
+    let (count, mut sums) = (operands[0].elem_count(), Later::from([0.0; O]));
+    // A GPU refuses a launch of no threads.
+    if count == 0 {
+        return Ok(sums);
+    }
+    let is_flat = operands.iter().all(|operand| operand.elem_count() == count);
+    let width_of = |operand: &Tensor| if is_flat { Ok(flat_row(operand)) } else { operand.dim(D::Minus1) };
+    let matrices = operands.iter().map(|operand| operand.reshape(((), width_of(operand)?)));
+    let matrices = matrices.collect::<Result<Vec<_>>>()?;
+    let (rows, width) = matrices[0].dims2()?;
+    let trace = Trace::of(formula);
+    for (start, count) in pieces((rows, width)) {
+        let parts = matrices.iter().map(|matrix| rows_of(matrix, start, count)?.broadcast_as((count, width)));
+        for (at, result) in trace.run(&parts.collect::<Result<Vec<_>>>()?)?.into_iter().enumerate() {
+            if at < S { keep(at, start, result) } else { sums.add_sum(at, &result.sum(1)?) }?;
         }
     }
     Ok(sums)
 }
 
-/// `count` rows from `start`, going round when the operand has fewer.
-fn rows_of(operand: &Tensor, start: usize, count: usize) -> Result<Tensor> {
-    let matrix = operand.reshape(((), operand.dim(D::Minus1)?))?;
-    match matrix.dim(0)? {
-        1 => Ok(matrix),
-        rows if start + count <= rows => matrix.narrow(0, start, count),
-        rows => {
-            let places = Tensor::from_iter((start..start + count).map(|row| (row % rows) as u32), operand.device())?;
-            matrix.contiguous()?.index_select(&places, 0)
-        }
+fn flat_row(tensor: &Tensor) -> usize {
+    1 << (tensor.elem_count() | FLAT_ROW).trailing_zeros()
+}
+
+/// The first row of each piece, and how many it has.
+fn pieces((rows, width): (usize, usize)) -> impl Iterator<Item = (usize, usize)> {
+    let step = PIECE.div_ceil(width);
+    (0..rows).step_by(step).map(move |start| (start, step.min(rows - start)))
+}
+
+/// `count` rows from `start`, going round when the matrix has fewer.
+fn rows_of(matrix: &Tensor, start: usize, count: usize) -> Result<Tensor> {
+    let (rows, width) = matrix.dims2()?;
+    let start = start % rows;
+    match (start + count).div_ceil(rows) {
+        _ if rows == 1 => Ok(matrix.clone()),
+        1 => matrix.narrow(0, start, count),
+        2 => Tensor::cat(&[matrix.narrow(0, start, rows - start)?, matrix.narrow(0, 0, start + count - rows)?], 0),
+        rounds => matrix.broadcast_left(rounds)?.reshape(((), width))?.narrow(0, start, count),
     }
+}
+
+fn write(target: &Tensor, start: usize, piece: &Tensor) -> Result<()> {
+    // Reshaping anything else would make a copy, and the write would be lost with it.
+    if !target.is_contiguous() {
+        bail!("a target is not contiguous")
+    }
+    target.reshape(((), piece.dim(1)?))?.slice_set(piece, 0, start)
 }

@@ -2,7 +2,7 @@
 
 use candle_core::Tensor;
 
-use super::{Counts, Group, Prepare};
+use super::{Counting, Group, Prepare};
 use crate::Result;
 use crate::kernel::{Formula, formula};
 use crate::precision::Precision;
@@ -53,7 +53,7 @@ formula! {
 const NEGLIGIBLE: f32 = 1e-15;
 
 /// Takes step number `step`, counted from 1, on `[weight, first moment, second moment, gradient]`.
-pub fn step(settings: &Settings, group: Group, step: u64, prepare: Prepare, tensors: [&Tensor; 4]) -> Result<Counts> {
+pub fn step(settings: &Settings, group: Group, step: u64, prepare: Prepare, tensors: [&Tensor; 4]) -> Result<Counting> {
     let (Group { lr, decay }, eps, (beta1, beta2)) = (group, settings.eps, settings.betas);
     let (l2, shrink) = if settings.optimizer == Optimizer::AdamW { (0.0, 1.0 - lr * decay) } else { (decay, 1.0) };
     let adam = Adam {
@@ -69,7 +69,5 @@ pub fn step(settings: &Settings, group: Group, step: u64, prepare: Prepare, tens
         eps: eps as f32,
         step_size: (lr / (1.0 - beta1.powf(step as f64))) as f32,
     };
-    let [_, _, _, updates, rounded_away, bad_weights, bad_state, zero_denominators, with_momentum, second_lost] =
-        adam.update::<3>(tensors)?;
-    Ok(Counts { updates, rounded_away, bad_weights, bad_state, zero_denominators, with_momentum, second_lost })
+    Ok(adam.update::<3>(tensors)?.after(3))
 }

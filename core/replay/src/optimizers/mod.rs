@@ -6,7 +6,7 @@ mod sgd;
 use candle_core::Tensor;
 use ckpt_audit_sdk::text::{self, percent};
 
-use crate::kernel::{self, Formula, Real, formula};
+use crate::kernel::{self, Formula, Later, Real, formula};
 use crate::parameters::{Kind, Parameter, ParameterId, Parameters};
 use crate::precision::Precision;
 use crate::settings::{Optimizer, Settings};
@@ -35,8 +35,7 @@ formula! { PreparedSquare { prepare: Prepare } (gradient) -> 1 {
 } }
 
 /// How many of one parameter's elements met each fate.
-#[derive(Default)]
-pub struct Counts {
+struct Counts {
     updates: f64,
     rounded_away: f64,
     bad_weights: f64,
@@ -45,6 +44,19 @@ pub struct Counts {
     with_momentum: f64,
     second_lost: f64,
 }
+
+/// The fields of [`Counts`] in order, as an optimizer's formula sums them.
+type Counting = Later<7>;
+
+impl From<[f64; 7]> for Counts {
+    fn from(sums: [f64; 7]) -> Self {
+        let [updates, rounded_away, bad_weights, bad_state, zero_denominators, with_momentum, second_lost] = sums;
+        Self { updates, rounded_away, bad_weights, bad_state, zero_denominators, with_momentum, second_lost }
+    }
+}
+
+/// A parameter that has been updated, with its gradient and its new state.
+type Stepped = (ParameterId, Tensor, State);
 
 /// What may differ from one parameter group to the next.
 #[derive(Clone, Copy)]
@@ -78,13 +90,13 @@ impl<'a> Stepper<'a> {
 
     /// The norm of all gradients once `scale` is divided out.
     pub fn norm(&self, gradients: &Gradients, scale: f64) -> Result<f64> {
-        let mut squares = 0.0;
+        let mut squares = Vec::new();
         for (id, gradient) in gradients.iter().enumerate() {
             if let Some(gradient) = gradient {
-                squares += PreparedSquare { prepare: self.prepare(id, scale, 1.0) }.sum([gradient])?[0];
+                squares.push(PreparedSquare { prepare: self.prepare(id, scale, 1.0) }.sum([gradient])?);
             }
         }
-        Ok(squares.sqrt())
+        Ok(Later::get_all(squares)?.iter().fold(0.0, |sum, [square]| sum + square).sqrt())
     }
 
     /// Updates the weights in place, and fills in what `step` says of that. It already holds the gradients' norm.
@@ -92,6 +104,18 @@ impl<'a> Stepper<'a> {
         let (settings, parameters) = (self.settings, self.parameters);
         let clip = self.clip(step.grad_norm.0);
         let (mut rounded_away, mut non_finite) = (Tally::default(), Tally::default());
+        let mut review = |stepper: &mut Self, stepped: &mut Vec<(Stepped, Counting)>| -> Result<()> {
+            let (stepped, counts): (Vec<_>, Vec<_>) = stepped.drain(..).unzip();
+            for (stepped, counts) in stepped.into_iter().zip(Later::get_all(counts)?.into_iter().map(Counts::from)) {
+                rounded_away.add(counts.rounded_away, counts.updates);
+                non_finite.add(counts.bad_weights, parameters.list[stepped.0].count() as f64);
+                let lost = Tally { hit: counts.second_lost, of: counts.with_momentum }.share();
+                step.second_moments_lost = step.second_moments_lost.max(lost);
+                stepper.finish(stepped, &counts, watch)?;
+            }
+            Ok(())
+        };
+        let mut stepped = Vec::new();
         for (id, weight) in parameters.trainable() {
             let Some(gradient) = gradients[id].take() else { continue };
             let (parameter, prepare) = (&parameters.list[id], self.prepare(id, scale, clip));
@@ -104,25 +128,29 @@ impl<'a> Stepper<'a> {
                 }
                 moments => sgd::step(settings, group, prepare, [weight, &moments[0], &gradient]),
             }?;
-            rounded_away.add(counts.rounded_away, counts.updates);
-            non_finite.add(counts.bad_weights, parameter.count() as f64);
-            let lost = Tally { hit: counts.second_lost, of: counts.with_momentum }.share();
-            step.second_moments_lost = step.second_moments_lost.max(lost);
-
-            if counts.bad_weights + counts.bad_state > 0.0 && watch.fault.is_none() {
-                let mut trail = Vec::new();
-                let moments = ["first moment", "second moment"].into_iter().zip(&state.moments);
-                for (what, tensor) in [("gradient", &gradient)].into_iter().chain(moments) {
-                    let peak = kernel::peak(tensor)?;
-                    trail.push(magnitude(Phase::Optimizer, &parameter.name, what, peak, prepare.precision));
-                }
-                watch.set_trail(trail);
-                watch.fail(Phase::Optimizer, &parameter.name, self.explain(id, &counts)?);
+            // On the CPU the counts are there at once, and the gradient can be freed. A GPU is waited for only once.
+            let is_known = counts.is_known();
+            stepped.push(((id, gradient, state), counts));
+            if is_known {
+                review(self, &mut stepped)?;
             }
-            // Without momentum SGD keeps nothing, and its buffer was only scratch space.
-            self.states[id] = (settings.optimizer != Optimizer::Sgd || settings.momentum > 0.0).then_some(state);
         }
+        review(self, &mut stepped)?;
         (step.updates_rounded_away, step.weights_non_finite) = (rounded_away.share(), non_finite.share());
+        Ok(())
+    }
+
+    /// Blames the update if it is the first to make something that is not finite, and keeps the new state.
+    fn finish(&mut self, (id, gradient, state): Stepped, counts: &Counts, watch: &mut Watch) -> Result<()> {
+        if counts.bad_weights + counts.bad_state > 0.0 && watch.fault.is_none() {
+            let (name, precision) = (&self.parameters.list[id].name, self.parameters.optimizer_precision(id));
+            let peaks = kernel::peaks([&gradient].into_iter().chain(&state.moments))?;
+            let trail = ["gradient", "first moment", "second moment"].into_iter().zip(peaks);
+            watch.set_trail(trail.map(|(what, peak)| magnitude(Phase::Optimizer, name, what, peak, precision)));
+            watch.fail(Phase::Optimizer, name, self.explain(id, counts)?);
+        }
+        // Without momentum SGD keeps nothing, and its buffer was only scratch space.
+        self.states[id] = (self.settings.optimizer != Optimizer::Sgd || self.settings.momentum > 0.0).then_some(state);
         Ok(())
     }
 

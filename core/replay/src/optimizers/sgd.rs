@@ -2,7 +2,7 @@
 
 use candle_core::Tensor;
 
-use super::{Counts, Group, Prepare};
+use super::{Counting, Group, Prepare};
 use crate::Result;
 use crate::kernel::{Formula, formula};
 use crate::precision::Precision;
@@ -20,10 +20,9 @@ formula! {
 }
 
 /// Takes a step on `[weight, momentum buffer, gradient]`.
-pub fn step(settings: &Settings, group: Group, prepare: Prepare, tensors: [&Tensor; 3]) -> Result<Counts> {
+pub fn step(settings: &Settings, group: Group, prepare: Prepare, tensors: [&Tensor; 3]) -> Result<Counting> {
     let between = if settings.fused { Precision::F32 } else { prepare.precision };
     let sgd =
         Sgd { prepare, between, decay: group.decay as f32, momentum: settings.momentum as f32, lr: group.lr as f32 };
-    let [_, _, updates, rounded_away, bad_weights, bad_state] = sgd.update::<2>(tensors)?;
-    Ok(Counts { updates, rounded_away, bad_weights, bad_state, ..Counts::default() })
+    Ok(sgd.update::<2>(tensors)?.after(2))
 }

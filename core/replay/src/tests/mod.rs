@@ -1,5 +1,6 @@
 //! Whole steps, against what PyTorch did (`fixtures/record.py`) and on faults planted in the same tiny models.
 
+mod devices;
 mod diagnosis;
 mod fixture;
 mod pytorch;
