@@ -1,7 +1,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use ckpt_audit_engine::{Assignment, PluginSources, Request, RowChoice};
+use ckpt_audit_engine::{Assignment, Device, PluginSources, Request, RowChoice};
 use ckpt_audit_sdk::Severity;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
@@ -109,8 +109,8 @@ pub struct Options {
     #[arg(long, global = true, value_enum, default_value_t, value_name = "SEVERITY")]
     pub fail_on: FailOn,
     /// Where to compute: cpu, cuda[:N] or auto
-    #[arg(long, global = true, default_value = "auto", value_parser = parse_device)]
-    pub device: Device,
+    #[arg(long, global = true, default_value = "auto")]
+    device: Device,
 
     /// Load this plugin. May repeat
     #[arg(long, global = true, value_name = "FILE", help_heading = "Plugins")]
@@ -131,6 +131,7 @@ impl Options {
             configs: self.config.clone(),
             base: self.base.clone(),
             settings: self.set.clone(),
+            device: self.device,
         }
     }
 
@@ -159,22 +160,5 @@ impl FailOn {
             Self::Error => Severity::Error,
             Self::Warning => Severity::Warning,
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Device {
-    Auto,
-    Cpu,
-    Cuda,
-}
-
-fn parse_device(text: &str) -> Result<Device, &'static str> {
-    match text {
-        "auto" => Ok(Device::Auto),
-        "cpu" => Ok(Device::Cpu),
-        "cuda" => Ok(Device::Cuda),
-        _ if text.strip_prefix("cuda:").is_some_and(|ordinal| ordinal.parse::<u32>().is_ok()) => Ok(Device::Cuda),
-        _ => Err("use cpu, cuda, cuda:N or auto"),
     }
 }

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use ckpt_audit_engine::{self as engine, Plugins, ReplayOptions};
 use clap::Parser;
 
-use args::{Args, Command, Device, Format, PluginsCommand};
+use args::{Args, Command, Format, PluginsCommand};
 use progress::Bar;
 use render::{catalogue, findings, json, printable, replay, tensors, tokens};
 
@@ -61,9 +61,6 @@ impl Outcome {
 
 fn run(args: Args) -> Result<Outcome, String> {
     let options = &args.options;
-    if let Device::Cuda = options.device {
-        return Err("this build has no CUDA back end; use --device cpu".to_owned());
-    }
     let plugins = || Plugins::load(&options.plugin_sources());
     let as_json = options.format == Format::Json;
     match args.command {

@@ -80,7 +80,7 @@ fn mistakes_get_a_way_forward() {
     audit("explain non-finit").fails("did you mean nan-scan/non-finite");
     audit("@healthy.pth --set learning_rate=1").fails("did you mean lr");
     audit("@healthy.pth --set dtype=int4").fails("float16, bfloat16");
-    audit("@healthy.pth --device cuda").fails("--device cpu");
+    audit("@healthy.pth --device cuda:99").fails("--device cpu");
     audit("@healthy.pth --no-builtin").fails("no plugin is loaded");
     audit("@lora-run --base absent").fails("the base model absent");
     audit("@tiny-llama --data absent.jsonl").fails("absent.jsonl");

@@ -5,7 +5,7 @@ use std::sync::Once;
 
 use ckpt_audit_engine::{PluginSources, Plugins, Progress, Report, Request, check};
 use ckpt_audit_recipe::Given;
-use ckpt_audit_scan::Kernel;
+use ckpt_audit_scan::Scanner;
 use ckpt_audit_sdk::Severity;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -64,7 +64,7 @@ fn notices_damage(report: &Report) -> bool {
 /// Each tensor's name, layout and statistics.
 fn contents(path: &std::path::Path) -> String {
     let mut files = [ckpt_audit_formats::open(path)];
-    let stats = ckpt_audit_scan::scan(&mut files, Kernel::available()[0], &|_| {});
+    let stats = ckpt_audit_scan::scan(&mut files, &Scanner::default(), &|_| {}).unwrap();
     format!("{:?} {:?} {stats:?}", files[0].metadata, files[0].tensors)
 }
 

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use ckpt_audit_formats::ElementReader;
-use ckpt_audit_scan::{Kernel, widen};
+use ckpt_audit_scan::{Scanner, widen};
 use proptest::prelude::*;
 use serde_json::Value;
 use zip::write::SimpleFileOptions;
@@ -104,7 +104,7 @@ proptest! {
         scratch.pth("a.pth", &Py::View(storage, offset, shape, strides));
 
         let mut files = [ckpt_audit_formats::open(&scratch.path("a.pth"))];
-        let stats = ckpt_audit_scan::scan(&mut files, Kernel::available()[0], &|_| {})[0][0].unwrap();
+        let stats = ckpt_audit_scan::scan(&mut files, &Scanner::default(), &|_| {}).unwrap()[0][0].unwrap();
         prop_assert_eq!((stats.finite, stats.min, stats.max), (places.len() as u64, offset as f64, last as f64));
         prop_assert!((stats.mean - places.iter().sum::<u64>() as f64 / places.len() as f64).abs() <= 1e-6 * stats.rms);
 

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use ckpt_audit_data::Dataset;
 use ckpt_audit_formats::Checkpoint;
 use ckpt_audit_recipe::{Given, advise};
-use ckpt_audit_scan::Kernel;
+use ckpt_audit_scan::{Feed, Scanner};
 use ckpt_audit_sdk::abi::Tables;
 use ckpt_audit_sdk::abi::host::{Handle, Session};
 use ckpt_audit_sdk::text::{count, fold_names};
@@ -70,7 +70,8 @@ pub(crate) struct Auditor<'a> {
     request: &'a Request,
     plugins: &'a Plugins,
     progress: &'a dyn Progress,
-    kernel: Kernel,
+    scanner: Scanner,
+    feed: Option<Feed>,
     given: Given,
     /// The saves of one run share a base, which is scanned once.
     last_base: Option<Rc<Base>>,
@@ -85,9 +86,11 @@ impl<'a> Auditor<'a> {
             );
         }
         let given = Given::read(&request.configs, &request.settings).map_err(|error| error.to_string())?;
-        let mut report = Report { device: "cpu".to_owned(), ..Report::default() };
+        let scanner = request.device.scanner()?;
+        let feed = scanner.gpu().map(Feed::new).transpose()?;
+        let mut report = Report { device: scanner.device(), ..Report::default() };
         given.unread().iter().for_each(|reason| report.skip("recipe".to_owned(), reason.clone()));
-        Ok(Self { request, plugins, progress, kernel: crate::kernel()?, given, last_base: None, report })
+        Ok(Self { request, plugins, progress, scanner, feed, given, last_base: None, report })
     }
 
     pub fn prepare(&mut self, opened: Opened) -> Result<Subject, String> {
@@ -99,7 +102,7 @@ impl<'a> Auditor<'a> {
         let data = data.transpose().map_err(|error| error.to_string())?;
         let Opened { label, mut files, strays, .. } = opened;
         files.extend(strays);
-        let scanned = Scanned::new(files, &label, self.kernel, self.progress);
+        let scanned = Scanned::new(files, &label, &self.scanner, self.progress)?;
         let tables = scanned.tables(base.as_ref().map(|base| &base.scanned));
         let tables = Tables { recipe, data: data.as_ref().map(Dataset::info), ..tables };
         Ok(Subject { label, scanned, base, folders, data, tables })
@@ -114,7 +117,7 @@ impl<'a> Auditor<'a> {
                 Err(_) if self.request.base.is_none() => return Ok(None),
                 Err(error) => return Err(error),
             };
-            let scanned = Scanned::new(files, &path, self.kernel, self.progress);
+            let scanned = Scanned::new(files, &path, &self.scanner, self.progress)?;
             self.last_base = Some(Rc::new(Base { path, folder, scanned }));
         }
         Ok(self.last_base.clone())
@@ -124,7 +127,7 @@ impl<'a> Auditor<'a> {
         let tables = &subject.tables;
         let progress = self.progress;
         let rows = |visit: &mut dyn FnMut(&Row) -> ControlFlow<()>| subject.rows(progress, visit);
-        let supplier = FileSupplier::new(subject.files(), &rows);
+        let supplier = FileSupplier::new(subject.files(), &rows).with_feed(self.feed.as_ref());
         let session = Session::new(tables, &supplier);
         let mut reported = HashSet::new();
         for plugin in self.plugins.iter() {

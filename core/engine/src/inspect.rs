@@ -14,6 +14,7 @@ pub struct Inspection {
     pub skipped: Vec<Skipped>,
     /// What could not be read. Any of these means exit code 2.
     pub errors: Vec<String>,
+    pub device: String,
 }
 
 #[derive(Debug, Serialize)]
@@ -36,8 +37,8 @@ pub struct TensorRow {
 }
 
 pub fn inspect(request: &Request, progress: &dyn Progress) -> Result<Inspection, String> {
-    let kernel = crate::kernel()?;
-    let mut inspection = Inspection::default();
+    let scanner = request.device.scanner()?;
+    let mut inspection = Inspection { device: scanner.device(), ..Inspection::default() };
     for mut input in discover(&request.paths) {
         for opened in open(&mut input) {
             // An adapter's optimizer state is named by its base's architecture.
@@ -46,7 +47,7 @@ pub fn inspect(request: &Request, progress: &dyn Progress) -> Result<Inspection,
             let Opened { label, mut files, strays, .. } = opened;
             files.extend(strays);
             files.extend(base_config.filter(|config| config.is_file()).as_deref().map(ckpt_audit_formats::json::open));
-            let tables = Scanned::new(files, &label, kernel, progress).tables(None);
+            let tables = Scanned::new(files, &label, &scanner, progress)?.tables(None);
             inspection.tensors.extend(tables.tensors.iter().map(|tensor| row(tensor, &tables)));
             for file in &tables.files {
                 let failures = file.observations.iter().filter(|seen| seen.kind.is_failure());

@@ -5,6 +5,7 @@
 mod base;
 mod check;
 mod crash;
+mod device;
 mod discover;
 mod inspect;
 mod load;
@@ -18,6 +19,7 @@ mod supplier;
 pub use check::check;
 pub use ckpt_audit_recipe::Assignment;
 pub use crash::supervise;
+pub use device::Device;
 pub use inspect::{Inspection, TensorRow, inspect};
 pub use plugins::{Plugin, PluginSources, Plugins};
 pub use replay::{ReplayOptions, Replayed, RowChoice, Untried, replay};
@@ -32,8 +34,6 @@ pub mod replayed {
 
 use std::path::PathBuf;
 
-use ckpt_audit_scan::Kernel;
-
 /// What to audit, and what else is known of the run.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
@@ -42,6 +42,7 @@ pub struct Request {
     pub configs: Vec<PathBuf>,
     pub base: Option<PathBuf>,
     pub settings: Vec<Assignment>,
+    pub device: Device,
 }
 
 /// Told of long work, from any thread.
@@ -51,14 +52,4 @@ pub trait Progress: Sync {
     fn advance(&self, bytes: u64);
     /// Says how far a task has got that is counted in parts, such as layers, and not in bytes.
     fn stage(&self, _task: &str, _done: u64, _total: u64) {}
-}
-
-/// The fastest kernel, or the one that `AUDIT_KERNEL` names.
-fn kernel() -> Result<Kernel, String> {
-    let available = Kernel::available();
-    let Ok(wanted) = std::env::var("AUDIT_KERNEL") else { return Ok(available[0]) };
-    available.iter().copied().find(|kernel| kernel.name() == wanted).ok_or_else(|| {
-        let names: Vec<_> = available.iter().map(|kernel| kernel.name()).collect();
-        format!("AUDIT_KERNEL is {wanted:?}, but this processor has only {}", names.join(", "))
-    })
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use ckpt_audit_formats::{Checkpoint, Format, json, shards};
-use ckpt_audit_scan::{Kernel, scan, workload};
+use ckpt_audit_scan::{Scanner, scan, workload};
 use ckpt_audit_sdk::abi::Tables;
 use ckpt_audit_sdk::{File, Observed, Origin, Stats, Tensor, Value};
 use rayon::prelude::*;
@@ -114,10 +114,15 @@ pub(crate) struct Scanned {
 }
 
 impl Scanned {
-    pub fn new(mut files: Vec<Checkpoint>, label: &Path, kernel: Kernel, progress: &dyn Progress) -> Self {
+    pub fn new(
+        mut files: Vec<Checkpoint>,
+        label: &Path,
+        scanner: &Scanner,
+        progress: &dyn Progress,
+    ) -> Result<Self, String> {
         progress.start(&format!("scanning {}", label.display()), files.iter().map(workload).sum());
-        let stats = scan(&mut files, kernel, &|bytes| progress.advance(bytes));
-        Self { files, stats }
+        let stats = scan(&mut files, scanner, &|bytes| progress.advance(bytes))?;
+        Ok(Self { files, stats })
     }
 
     pub fn config(&self) -> Option<&Value> {

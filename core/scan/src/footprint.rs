@@ -46,6 +46,11 @@ impl Footprint {
         self.view.offset * size..(self.view.offset + self.view.span(&self.shape).unwrap_or(0)) * size
     }
 
+    /// Whether `visit` gives at most one run a window, and that a part of the window itself.
+    pub fn is_one_run(&self) -> bool {
+        self.view.strides == [1] && !self.view.big_endian
+    }
+
     /// Gives `sink` the elements that lie in `window`, which begins `start` bytes into the blob.
     pub fn visit(&self, start: u64, window: &[u8], gathered: &mut Vec<u8>, sink: &mut dyn FnMut(&[u8])) {
         let size = self.dtype.size();
@@ -58,7 +63,7 @@ impl Footprint {
         let slice = |run: Range<u64>| {
             &window[(run.start - elements.start) as usize * size..(run.end - elements.start) as usize * size]
         };
-        if self.view.strides == [1] && !self.view.big_endian {
+        if self.is_one_run() {
             return self.runs(0, self.view.offset, &elements, &mut |run| sink(slice(run)));
         }
         self.runs(0, self.view.offset, &elements, &mut |run| {

@@ -5,28 +5,34 @@
 
 #![deny(unsafe_code)]
 
+mod cpu;
+mod cuda;
 mod footprint;
+mod piece;
 mod plan;
 mod portable;
+mod scanner;
 #[allow(unsafe_code)]
 mod simd;
 mod tally;
 mod widen;
 
+pub use cuda::{Feed, Gpu};
+pub use scanner::Scanner;
 pub use simd::Kernel;
-pub use widen::widen;
+pub use widen::{for_each_value, widen};
 
-use ckpt_audit_formats::{BlobReader, Checkpoint, Fault, OpenFile};
+use ckpt_audit_formats::{Checkpoint, Fault};
 use ckpt_audit_sdk::{Observation, Observed, Stats};
 use crc32fast::Hasher;
 use rayon::prelude::*;
 
-use plan::{Piece, Plan};
+use piece::Scanned;
+use plan::Plan;
 use tally::Tally;
 
 /// Small enough to stay in a core's cache between the read, the checksum and the statistics.
 const WINDOW: usize = 256 << 10;
-const PAGE: usize = 4096;
 
 /// How many bytes [`scan`] will read from a file.
 pub fn workload(checkpoint: &Checkpoint) -> u64 {
@@ -34,27 +40,27 @@ pub fn workload(checkpoint: &Checkpoint) -> u64 {
 }
 
 /// Gives each file's statistics in the order of its tensors, and adds to its observations what went wrong.
-/// `progress` is told how many more bytes are done.
+/// `progress` is told how many more bytes are done. An error means that the device failed.
 pub fn scan(
     checkpoints: &mut [Checkpoint],
-    kernel: Kernel,
+    scanner: &Scanner,
     progress: &(dyn Fn(u64) + Sync),
-) -> Vec<Vec<Option<Stats>>> {
-    checkpoints.par_iter_mut().map(|checkpoint| scan_file(checkpoint, kernel, progress)).collect()
+) -> Result<Vec<Vec<Option<Stats>>>, String> {
+    checkpoints.par_iter_mut().map(|checkpoint| scan_file(checkpoint, scanner, progress)).collect()
 }
 
-fn scan_file(checkpoint: &mut Checkpoint, kernel: Kernel, progress: &(dyn Fn(u64) + Sync)) -> Vec<Option<Stats>> {
+fn scan_file(
+    checkpoint: &mut Checkpoint,
+    scanner: &Scanner,
+    progress: &(dyn Fn(u64) + Sync),
+) -> Result<Vec<Option<Stats>>, String> {
     let plan = Plan::new(checkpoint);
-    let run_job = |job: &Vec<Piece>| {
-        let mut worker = Worker::new(checkpoint, &plan, kernel, job);
-        job.iter().map(|piece| worker.scan(piece, progress)).collect::<Vec<_>>()
-    };
-    let results: Vec<_> = plan.jobs.par_iter().with_max_len(1).map(run_job).collect();
+    let results = scanner.run(checkpoint, &plan, progress)?;
 
     let mut tallies = vec![Some(Tally::default()); plan.footprints.len()];
     let mut checksums: Vec<_> = checkpoint.blobs.iter().map(|blob| blob.crc.map(|_| Hasher::new())).collect();
     let mut first_fault = None;
-    for (piece, result) in plan.jobs.iter().flatten().zip(results.into_iter().flatten()) {
+    for (piece, result) in plan.jobs.iter().flatten().zip(results) {
         match result {
             Ok(Scanned { checksum, parts }) => {
                 if let (Some(whole), Some(part)) = (&mut checksums[piece.blob], checksum) {
@@ -75,12 +81,12 @@ fn scan_file(checkpoint: &mut Checkpoint, kernel: Kernel, progress: &(dyn Fn(u64
     // Values read from a file that was being rewritten describe neither its old nor its new contents.
     if let Some(Err(changed)) = (!plan.jobs.is_empty()).then(|| checkpoint.reopen()) {
         checkpoint.observe(Fault::from(changed));
-        return vec![None; checkpoint.tensors.len()];
+        return Ok(vec![None; checkpoint.tensors.len()]);
     }
     checkpoint.observations.extend(first_fault.map(Into::into));
     observe_checksums(checkpoint, checksums);
     let stats_of = |footprint: usize| Some(tallies[footprint]?.finish(plan.footprints[footprint].repeats));
-    plan.footprint_of_tensor.iter().map(|footprint| footprint.and_then(stats_of)).collect()
+    Ok(plan.footprint_of_tensor.iter().map(|footprint| footprint.and_then(stats_of)).collect())
 }
 
 fn observe_checksums(checkpoint: &mut Checkpoint, checksums: Vec<Option<Hasher>>) {
@@ -98,52 +104,4 @@ fn observe_checksums(checkpoint: &mut Checkpoint, checksums: Vec<Option<Hasher>>
         }
     }
     checkpoint.observations.extend(failures.into_iter().flatten());
-}
-
-struct Scanned {
-    checksum: Option<Hasher>,
-    /// One for each of the piece's footprints.
-    parts: Vec<Tally>,
-}
-
-struct Worker<'a> {
-    checkpoint: &'a Checkpoint,
-    plan: &'a Plan,
-    kernel: Kernel,
-    file: Option<OpenFile>,
-    buffer: Vec<u8>,
-    gathered: Vec<u8>,
-}
-
-impl<'a> Worker<'a> {
-    fn new(checkpoint: &'a Checkpoint, plan: &'a Plan, kernel: Kernel, job: &[Piece]) -> Self {
-        let longest = job.iter().map(|piece| piece.bytes.end - piece.bytes.start).max().unwrap_or(0);
-        let buffer = vec![0; longest.min(WINDOW as u64) as usize + PAGE];
-        Self { checkpoint, plan, kernel, file: None, buffer, gathered: Vec::new() }
-    }
-
-    fn scan(&mut self, piece: &Piece, progress: &(dyn Fn(u64) + Sync)) -> Result<Scanned, Fault> {
-        let file = match &mut self.file {
-            Some(file) => file,
-            unopened => unopened.insert(self.checkpoint.reopen()?),
-        };
-        let blob = &self.checkpoint.blobs[piece.blob];
-        let mut reader = BlobReader::new(file, blob);
-        let mut checksum = blob.crc.map(|_| Hasher::new());
-        let mut parts = vec![Tally::default(); piece.footprints.len()];
-        let aligned = self.buffer.as_ptr().addr().wrapping_neg() % PAGE;
-        for start in piece.bytes.clone().step_by(WINDOW) {
-            let window = &mut self.buffer[aligned..][..(piece.bytes.end - start).min(WINDOW as u64) as usize];
-            reader.read_at(start, window)?;
-            checksum.iter_mut().for_each(|checksum| checksum.update(window));
-            for (&footprint, tally) in piece.footprints.iter().zip(&mut parts) {
-                let footprint = &self.plan.footprints[footprint];
-                footprint.visit(start, window, &mut self.gathered, &mut |run| {
-                    self.kernel.tally(footprint.dtype, run, tally)
-                });
-            }
-            progress(window.len() as u64);
-        }
-        Ok(Scanned { checksum, parts })
-    }
 }

@@ -26,8 +26,9 @@ pub fn widen(dtype: Dtype, elements: &[u8], out: &mut [f32]) {
     }
 }
 
+/// Gives `each` the value of every little-endian element. A complex element becomes its magnitude.
 #[inline(always)]
-pub(crate) fn for_each_value(dtype: Dtype, elements: &[u8], mut each: impl FnMut(f64)) {
+pub fn for_each_value(dtype: Dtype, elements: &[u8], mut each: impl FnMut(f64)) {
     macro_rules! real {
         ($type:ty, $widen:expr) => {
             elements.as_chunks().0.iter().for_each(|&e| each($widen(<$type>::from_le_bytes(e))))

@@ -8,11 +8,12 @@ use std::path::Path;
 
 use ckpt_audit_data::Dataset;
 use ckpt_audit_recipe::advise;
-use ckpt_audit_replay::{Assignments, Device, Error, Fix, Replay, Run, Trial, Verdict, available_memory};
+use ckpt_audit_replay::{Assignments, Error, Fix, Replay, Run, Trial, Verdict};
 use ckpt_audit_sdk::text::{count, list};
 use serde::Serialize;
 
 use crate::check::{Auditor, Subject};
+use crate::device::Place;
 use crate::discover::discover;
 use crate::load::{Opened, open};
 use crate::{Assignment, Plugins, Progress, Report, Request};
@@ -67,13 +68,15 @@ pub fn replay(
     progress: &dyn Progress,
 ) -> Result<Replayed, String> {
     let data = request.data.as_deref().ok_or("replay needs rows to train on; add --data FILE")?;
+    let place = request.device.for_replay()?;
     let mut auditor = Auditor::new(request, plugins, progress)?;
     let opened = the_checkpoint(request, &mut auditor.report)?;
     let subject = auditor.prepare(opened)?;
     auditor.run_plugins(&subject);
 
     let mut replayed = Replayed { report: auditor.finish(), ..Replayed::default() };
-    let job = Job { subject: &subject, data, options, progress };
+    replayed.report.device.clone_from(&place.name);
+    let job = Job { subject: &subject, data, options, place: &place, progress };
     if let Err(error) = job.run(&mut replayed) {
         replayed.report.fail(error);
     }
@@ -102,6 +105,7 @@ struct Job<'a> {
     subject: &'a Subject,
     data: &'a Path,
     options: &'a ReplayOptions,
+    place: &'a Place,
     progress: &'a dyn Progress,
 }
 
@@ -119,9 +123,9 @@ impl Job<'_> {
         let replay = Replay {
             subject: &model.subject,
             source: &model,
-            device: &Device::Cpu,
+            device: &self.place.device,
             steps: options.steps,
-            memory: available_memory(),
+            memory: self.place.memory(),
             progress: &|at| self.progress.stage(&format!("{}: {}", at.run, at.task), at.done as u64, at.total as u64),
         };
         let explain = |error| self.explain(&model, error);
