@@ -1,10 +1,11 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use ckpt_audit_engine::{Assignment, Device, PluginSources, Request, RowChoice};
+use ckpt_audit_engine::{Assignment, Device, Gate, PluginSources, PolicyFile, Request, RowChoice};
 use ckpt_audit_sdk::Severity;
 use clap::error::ErrorKind;
-use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum, ValueHint};
+use clap_complete::Shell;
 
 const EXIT_CODES: &str = "\
 Exit codes:
@@ -27,17 +28,26 @@ pub struct Args {
 }
 
 impl Args {
-    /// Exits with a usage error unless there are either paths or a command.
+    /// Exits with a usage error if the arguments do not fit together.
     pub fn settle(self) -> Self {
-        match (&self.command, self.paths.is_empty()) {
-            (None, true) => {
-                Self::command().error(ErrorKind::MissingRequiredArgument, "give a checkpoint file or folder").exit()
+        let runs_rules = matches!(self.command, None | Some(Command::Replay { .. }));
+        let mistake = match (&self.command, self.paths.is_empty()) {
+            (None, true) => "give a checkpoint file or folder",
+            (Some(_), false) => "the command comes before its paths",
+            _ if runs_rules => return self,
+            _ if !matches!(self.options.format, Format::Table | Format::Json) => {
+                "junit, sarif and html are for `audit PATH` and `audit replay`; use --format table or json"
             }
-            (Some(_), false) => {
-                Self::command().error(ErrorKind::ArgumentConflict, "the command comes before its paths").exit()
-            }
-            _ => self,
-        }
+            _ if !self.options.require.is_empty() => "this command runs no rule, so --require could not be met",
+            _ => return self,
+        };
+        Self::command().error(ErrorKind::ArgumentConflict, mistake).exit()
+    }
+
+    pub fn completions(shell: Shell) -> String {
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Self::command(), "audit", &mut script);
+        String::from_utf8_lossy(&script).into_owned()
     }
 }
 
@@ -66,6 +76,15 @@ pub enum Command {
         #[arg(long, value_name = "KEY=VALUE")]
         fix: Vec<Assignment>,
     },
+    /// Show what was added, removed, retyped or left untouched between two checkpoints, and what moved most
+    Diff {
+        /// The earlier checkpoint
+        #[arg(value_name = "A")]
+        before: PathBuf,
+        /// The later checkpoint, in any format
+        #[arg(value_name = "B")]
+        after: PathBuf,
+    },
     /// Say what a rule checks, why it matters and what to do
     Explain {
         /// A rule, such as nan-scan/non-finite or non-finite, or a plugin for all of its rules
@@ -76,6 +95,8 @@ pub enum Command {
         #[command(subcommand)]
         command: Option<PluginsCommand>,
     },
+    /// Print a shell's completion script
+    Completions { shell: Shell },
 }
 
 #[derive(Debug, Subcommand)]
@@ -96,27 +117,37 @@ pub struct Options {
     #[arg(long, global = true, value_name = "FILE", help_heading = "About the run")]
     config: Vec<PathBuf>,
     /// The base model of an adapter
-    #[arg(long, global = true, value_name = "DIR", help_heading = "About the run")]
+    #[arg(long, global = true, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "About the run")]
     base: Option<PathBuf>,
     /// A training setting, such as dtype=float16 or lr=3e-5. May repeat
     #[arg(long, global = true, value_name = "KEY=VALUE", help_heading = "About the run")]
     set: Vec<Assignment>,
 
-    /// How to print the result
+    /// How to print the result; junit, sarif and html are for a check or a replay
     #[arg(long, global = true, value_enum, default_value_t)]
     pub format: Format,
-    /// The least severity that gives exit code 1
-    #[arg(long, global = true, value_enum, default_value_t, value_name = "SEVERITY")]
-    pub fail_on: FailOn,
     /// Where to compute: cpu, cuda[:N] or auto
     #[arg(long, global = true, default_value = "auto")]
     device: Device,
+
+    /// The least severity that gives exit code 1 [default: the policy's, or error]
+    #[arg(long, global = true, value_enum, value_name = "SEVERITY", help_heading = "Gate")]
+    fail_on: Option<FailOn>,
+    /// Exit 2 unless this rule or plugin could run. May repeat
+    #[arg(long, global = true, value_name = "RULE_OR_PLUGIN", help_heading = "Gate")]
+    require: Vec<String>,
+    /// Which rules run, their severities and options, and known findings [default: ./audit.toml]
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Gate")]
+    policy: Option<PathBuf>,
+    /// Do not read ./audit.toml
+    #[arg(long, global = true, conflicts_with = "policy", help_heading = "Gate")]
+    no_policy: bool,
 
     /// Load this plugin. May repeat
     #[arg(long, global = true, value_name = "FILE", help_heading = "Plugins")]
     plugin: Vec<PathBuf>,
     /// Load every libaudit_plugin_* in this folder. May repeat
-    #[arg(long, global = true, value_name = "DIR", help_heading = "Plugins")]
+    #[arg(long, global = true, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Plugins")]
     plugin_dir: Vec<PathBuf>,
     /// Leave out the built-in plugins
     #[arg(long, global = true, help_heading = "Plugins")]
@@ -132,6 +163,17 @@ impl Options {
             base: self.base.clone(),
             settings: self.set.clone(),
             device: self.device,
+            gate: self.gate(),
+            figures: self.format == Format::Html,
+        }
+    }
+
+    fn gate(&self) -> Gate {
+        let unnamed = if self.no_policy { PolicyFile::None } else { PolicyFile::Usual };
+        Gate {
+            file: self.policy.clone().map_or(unnamed, PolicyFile::Named),
+            require: self.require.clone(),
+            fail_on: self.fail_on.map(FailOn::severity),
         }
     }
 
@@ -145,17 +187,19 @@ pub enum Format {
     #[default]
     Table,
     Json,
+    Junit,
+    Sarif,
+    Html,
 }
 
-#[derive(Clone, Copy, Debug, Default, ValueEnum)]
-pub enum FailOn {
-    #[default]
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum FailOn {
     Error,
     Warning,
 }
 
 impl FailOn {
-    pub fn severity(self) -> Severity {
+    fn severity(self) -> Severity {
         match self {
             Self::Error => Severity::Error,
             Self::Warning => Severity::Warning,

@@ -5,17 +5,17 @@
 mod args;
 mod progress;
 mod render;
-mod scaffold;
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use ckpt_audit_engine::{self as engine, Plugins, ReplayOptions};
+use ckpt_audit_engine::{self as engine, Catalogue, Plugins, ReplayOptions};
 use clap::Parser;
 
 use args::{Args, Command, Format, PluginsCommand};
 use progress::Bar;
-use render::{catalogue, findings, json, printable, replay, tensors, tokens};
+use render::{Results, catalogue, diff, json, printable, scaffold, tensors, tokens};
 
 /// Replay makes and drops large tensors all the time. The C library returns each to the kernel, and faulting the
 /// pages in again takes as long as the arithmetic.
@@ -65,10 +65,11 @@ fn run(args: Args) -> Result<Outcome, String> {
     let as_json = options.format == Format::Json;
     match args.command {
         None => {
-            let report = engine::check(&options.request(args.paths), &plugins()?, &Bar::new())?;
-            let has_findings = report.findings.iter().any(|finding| finding.severity >= options.fail_on.severity());
-            let output = if as_json { json(&report) } else { findings::report(&report) };
-            Ok(Outcome { output, errors: report.errors, has_findings })
+            let plugins = plugins()?;
+            let report = engine::check(&options.request(args.paths), &plugins, &Bar::new())?;
+            let output =
+                Results { report: &report, replayed: None, catalogue: &Catalogue::of(&plugins) }.render(options.format);
+            Ok(Outcome { output, has_findings: report.has_failures(), errors: report.errors })
         }
         Some(Command::Inspect { paths, row }) if options.data.is_some() => {
             let row = engine::show_row(&options.request(paths), row.unwrap_or(1))?;
@@ -80,22 +81,31 @@ fn run(args: Args) -> Result<Outcome, String> {
             Ok(Outcome::new(output, inspection.errors))
         }
         Some(Command::Replay { path, steps, rows, fix }) => {
-            let asked = ReplayOptions { steps, rows, fix };
-            let replayed = engine::replay(&options.request(vec![path]), &asked, &plugins()?, &Bar::new())?;
-            let output = if as_json { json(&replayed) } else { replay::report(&replayed) };
-            Ok(Outcome { output, has_findings: !replayed.has_passed(&asked), errors: replayed.report.errors })
+            let (asked, plugins) = (ReplayOptions { steps, rows, fix }, plugins()?);
+            let replayed = engine::replay(&options.request(vec![path]), &asked, &plugins, &Bar::new())?;
+            let results =
+                Results { report: &replayed.report, replayed: Some(&replayed), catalogue: &Catalogue::of(&plugins) };
+            let output = results.render(options.format);
+            Ok(Outcome { output, has_findings: !replayed.has_passed(), errors: replayed.report.errors })
+        }
+        Some(Command::Diff { before, after }) => {
+            let compared = engine::diff(&options.request(vec![before, after]), &Bar::new())?;
+            Ok(Outcome::new(if as_json { json(&compared) } else { diff::report(&compared) }, compared.errors))
         }
         Some(Command::Explain { rule }) => {
-            let rules = catalogue::find(&plugins()?, &rule)?;
-            Ok(Outcome::new(if as_json { json(&rules) } else { rules.explain() }, Vec::new()))
+            let all = Catalogue::of(&plugins()?);
+            let rules = all.named(&rule)?;
+            let output = if as_json { json(&BTreeMap::from([("rules", &rules)])) } else { catalogue::explain(&rules) };
+            Ok(Outcome::new(output, Vec::new()))
         }
         Some(Command::Plugins { command: Some(PluginsCommand::New { name }) }) => {
             let written = engine::new_plugin(&name)?;
             Ok(Outcome::new(if as_json { json(&written) } else { scaffold::next_steps(&written) }, Vec::new()))
         }
         Some(Command::Plugins { command: None }) => {
-            let listing = catalogue::list(&plugins()?);
-            Ok(Outcome::new(if as_json { json(&listing) } else { listing.table() }, Vec::new()))
+            let all = Catalogue::of(&plugins()?);
+            Ok(Outcome::new(if as_json { json(&all) } else { catalogue::listing(&all) }, Vec::new()))
         }
+        Some(Command::Completions { shell }) => Ok(Outcome::new(Args::completions(shell), Vec::new())),
     }
 }

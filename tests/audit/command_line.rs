@@ -1,28 +1,5 @@
-use std::path::Path;
-
 use crate::harness::{Ran, Scratch, audit};
 use crate::support::{dict, tensor};
-
-/// Every `$ audit ...` in a `console` block must print what the page shows, at a width of 100.
-#[test]
-fn the_manual_shows_real_output() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let pages =
-        root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path()).chain([root.join("README.md")]);
-    let mut checked = 0;
-    for page in pages.map(|path| std::fs::read_to_string(path).unwrap()) {
-        for block in page.split("```console\n").skip(1).map(|rest| rest.split("```").next().unwrap()) {
-            let (command, shown) = block.split_once('\n').unwrap();
-            let line =
-                command.strip_prefix("$ audit ").or(command.strip_prefix("$ cargo run -q --release -- ")).unwrap();
-            let ran = Ran::of(Scratch::new().command(line).current_dir(root).env("COLUMNS", "100"));
-            // A line of `...` stands for output that the page leaves out.
-            shown.split("...\n").for_each(|part| _ = ran.says(part));
-            checked += 1;
-        }
-    }
-    assert!(checked >= 5);
-}
 
 #[test]
 fn fail_on_sets_the_bar() {
@@ -61,21 +38,6 @@ fn tables_fit_the_width() {
 }
 
 #[test]
-fn every_rule_is_explained_and_in_the_manual() {
-    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/rules.md")).unwrap();
-    let plugins = audit("plugins").list("plugins");
-    assert_eq!(plugins.len(), 6);
-    for rule in plugins.iter().flat_map(|plugin| plugin["rules"].as_array().unwrap()) {
-        let [name, summary] = ["rule", "summary"].map(|key| rule[key].as_str().unwrap());
-        assert!(
-            audit(&format!("explain {name}")).list("rules")[0]["explanation"].as_str().unwrap().contains("\n\n"),
-            "{name}"
-        );
-        assert!(manual.contains(&format!("| `{name}` | {summary} |")), "docs/rules.md lacks {name}");
-    }
-}
-
-#[test]
 fn mistakes_get_a_way_forward() {
     audit("explain non-finit").fails("did you mean nan-scan/non-finite");
     audit("@healthy.pth --set learning_rate=1").fails("did you mean lr");
@@ -96,4 +58,21 @@ fn a_row_is_shown_with_its_mask() {
     assert_eq!(supervised, " The cup is blue");
     assert_eq!(tokens("inspect --data @train.jsonl --row 2").len(), 16);
     audit("inspect --data @train.jsonl --row 99").fails("99");
+}
+
+#[test]
+fn bash_completes_commands_and_formats() {
+    let scratch = Scratch::new();
+    scratch.write("audit.bash", scratch.run("completions bash").stdout);
+    let complete = |words: &str, typed: &str, before: &str| {
+        let script = format!(
+            "source \"$0\"; COMP_WORDS=({words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); \
+             _audit audit {typed} {before}; echo \"${{COMPREPLY[*]}}\""
+        );
+        Ran::of(std::process::Command::new("bash").args(["-c", &script]).arg(scratch.path("audit.bash"))).stdout
+    };
+    assert_eq!(complete("audit rep", "rep", "audit"), "replay\n");
+    assert_eq!(complete("audit --format j", "j", "--format"), "json junit\n");
+    scratch.run("completions zsh").says("#compdef audit");
+    scratch.run("completions fish").says("complete -c audit");
 }

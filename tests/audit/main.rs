@@ -5,13 +5,18 @@ mod support;
 
 mod command_line;
 mod damage;
+mod diff;
 mod folders;
+mod gate;
 mod harness;
 mod limits;
+mod manual;
 mod plugins;
 mod reading;
 mod recipes;
 mod replay;
+mod reports;
+mod resume;
 mod rules_dtype;
 mod rules_files;
 mod rules_lora;

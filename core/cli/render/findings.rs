@@ -1,21 +1,24 @@
-use ckpt_audit_engine::{Audited, Finding, Report};
+use ckpt_audit_engine::{Allowed, Audited, Finding, Report};
 use ckpt_audit_sdk::Severity;
-use ckpt_audit_sdk::text::{bytes, count};
+use ckpt_audit_sdk::text::{bytes, count, fold_names, list};
 use comfy_table::{Attribute, Color};
 
-use super::{cell, finish, table};
+use super::{cell, finish, table, timeline};
 
 pub fn report(report: &Report) -> String {
     if report.checkpoints.is_empty() {
         return String::new();
     }
-    let sections = [findings(&report.findings), context(report), super::prose([summary(report)])];
-    sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
+    let mut sections = vec![findings(report), context(report)];
+    sections.extend(timeline::worth_showing(report).map(|run| timeline::timeline(run, report)));
+    sections.push(super::prose([summary(report)]));
+    sections.retain(|section| !section.is_empty());
+    sections.join("\n")
 }
 
-pub fn findings(findings: &[Finding]) -> String {
+pub fn findings(report: &Report) -> String {
     let mut table = table();
-    for finding in findings {
+    for (finding, later) in timeline::folded(report) {
         let colour = match finding.severity {
             Severity::Error => Color::Red,
             Severity::Warning => Color::Yellow,
@@ -27,19 +30,31 @@ pub fn findings(findings: &[Finding]) -> String {
         let title = cell(format!("{}  {}", finding.rule, finding.file)).add_attribute(Attribute::Bold);
         table.add_row([cell(finding.severity.name()).fg(colour).add_attribute(Attribute::Bold), title]);
         table.add_row([cell(""), cell(&finding.message)]);
-        if !finding.fix.is_empty() {
-            table.add_row([cell(""), cell(format!("fix: {}", finding.fix))]);
-        }
-        let change: Vec<_> = finding.change.0.entries().iter().map(|(key, value)| format!("{key}={value}")).collect();
-        if !change.is_empty() {
-            table.add_row([cell(""), cell(format!("change: {}", change.join(" ")))]);
-        }
+        let also = (!later.is_empty()).then(|| timeline::also_in(&later));
+        table.add_rows(also.into_iter().chain(remedies(finding)).map(|line| [cell(""), cell(line)]));
     }
     finish(table, 1)
 }
 
-/// What was assumed, and what could not be checked.
+/// A finding's `fix:` and `change:` lines.
+pub fn remedies(finding: &Finding) -> Vec<String> {
+    let change: Vec<_> = finding.change.0.entries().iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let lines = [("fix", finding.fix.clone()), ("change", change.join(" "))];
+    lines.into_iter().filter(|(_, text)| !text.is_empty()).map(|(label, text)| format!("{label}: {text}")).collect()
+}
+
 pub fn context(report: &Report) -> String {
+    let mut table = table();
+    for group in context_rows(report).chunk_by(|a, b| a.0 == b.0) {
+        table.add_rows(
+            group.iter().enumerate().map(|(at, (label, text))| [cell(if at == 0 { label } else { "" }), cell(text)]),
+        );
+    }
+    finish(table, 1)
+}
+
+/// What was assumed, and what could not be checked, as labelled lines.
+pub fn context_rows(report: &Report) -> Vec<(&'static str, String)> {
     let mut rows: Vec<(&str, String)> = Vec::new();
     let mut last: Option<&Audited> = None;
     for audited in &report.checkpoints {
@@ -54,18 +69,19 @@ pub fn context(report: &Report) -> String {
         }
         last = Some(audited);
     }
-    rows.extend(report.skipped.iter().map(|skipped| match skipped.rule.as_str() {
-        "read" | "recipe" => ("Not read", skipped.reason.clone()),
-        rule => ("Not checked", format!("{rule} ({})", skipped.reason)),
-    }));
-
-    let mut table = table();
-    for group in rows.chunk_by(|a, b| a.0 == b.0) {
-        table.add_rows(
-            group.iter().enumerate().map(|(at, (label, text))| [cell(if at == 0 { label } else { "" }), cell(text)]),
-        );
+    if let Some(path) = &report.policy {
+        let off = (!report.ignored.is_empty()).then(|| format!(", which turns off {}", list(&report.ignored, 4)));
+        rows.push(("Policy", format!("{path}{}", off.unwrap_or_default())));
     }
-    finish(table, 1)
+    for Allowed { finding, reason } in &report.allowed {
+        let tensors = if finding.tensors.is_empty() { finding.file.clone() } else { fold_names(&finding.tensors) };
+        let row = ("Allowed", format!("{} in {tensors} ({reason})", finding.rule));
+        rows.extend((!rows.contains(&row)).then_some(row));
+    }
+    let (unread, unchecked): (Vec<_>, Vec<_>) = report.skipped.iter().partition(|skipped| skipped.is_input());
+    rows.extend(unread.iter().map(|skipped| ("Not read", skipped.reason.clone())));
+    rows.extend(unchecked.iter().map(|skipped| ("Not checked", format!("{} ({})", skipped.rule, skipped.reason))));
+    rows
 }
 
 /// One line for each source: `train.sh: dtype=float16 (line 4), lr=3e-5 (line 6)`.
@@ -97,24 +113,27 @@ fn recipe(audited: &Audited) -> Vec<String> {
 }
 
 fn summary(report: &Report) -> String {
+    let gap = if report.errors.is_empty() || tally(report).is_empty() { "" } else { ".  " };
+    let ending = match tally(report).is_empty() {
+        _ if !report.errors.is_empty() => "The check is incomplete",
+        true => "No findings",
+        false => "",
+    };
+    format!("{}.  {}{gap}{ending}.", extent(report), tally(report))
+}
+
+/// `272 tensors, 269 MB read`.
+pub fn extent(report: &Report) -> String {
     let tensors: usize = report.checkpoints.iter().map(|audited| audited.tensors).sum();
     let size = report.checkpoints.iter().map(|audited| audited.bytes).sum();
-    let among = if report.checkpoints.len() > 1 {
-        format!(" in {}", count(report.checkpoints.len(), "checkpoint"))
-    } else {
-        String::new()
-    };
+    let among =
+        (report.checkpoints.len() > 1).then(|| format!(" in {}", count(report.checkpoints.len(), "checkpoint")));
+    format!("{}{}, {} read", count(tensors, "tensor"), among.unwrap_or_default(), bytes(size))
+}
+
+/// `1 error, 2 notes, 1 allowed`; empty when nothing was found.
+pub fn tally(report: &Report) -> String {
     let found = Severity::ALL.iter().rev().filter(|&&severity| report.count(severity) > 0);
-    let mut verdict: Vec<_> = found.map(|&severity| count(report.count(severity), severity.name())).collect();
-    if !report.errors.is_empty() {
-        verdict.push("The check is incomplete".to_owned());
-    } else if verdict.is_empty() {
-        verdict.push("No findings".to_owned());
-    }
-    format!(
-        "{}{among}, {} read.  {}.",
-        count(tensors, "tensor"),
-        bytes(size),
-        verdict.join(", ").replace(", The", ".  The")
-    )
+    let allowed = (!report.allowed.is_empty()).then(|| format!("{} allowed", report.allowed.len()));
+    list(found.map(|&severity| count(report.count(severity), severity.name())).chain(allowed), usize::MAX)
 }

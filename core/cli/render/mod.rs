@@ -1,14 +1,41 @@
 //! Results as text. Whatever came from a file or a plugin passes through [`printable`].
 
 pub mod catalogue;
-pub mod findings;
-pub mod replay;
+pub mod diff;
+mod findings;
+mod html;
+mod junit;
+mod replay;
+mod sarif;
+pub mod scaffold;
 pub mod tensors;
+mod timeline;
 pub mod tokens;
 
-use ckpt_audit_engine::SCHEMA;
+use ckpt_audit_engine::{Catalogue, Replayed, Report, SCHEMA};
 use comfy_table::{Cell, ColumnConstraint, ContentArrangement, Table, presets};
 use serde::Serialize;
+
+use crate::args::Format;
+
+/// What a check or a replay found.
+pub struct Results<'a> {
+    pub report: &'a Report,
+    pub replayed: Option<&'a Replayed>,
+    pub catalogue: &'a Catalogue,
+}
+
+impl Results<'_> {
+    pub fn render(&self, format: Format) -> String {
+        match format {
+            Format::Table => self.replayed.map_or_else(|| findings::report(self.report), replay::report),
+            Format::Json => self.replayed.map_or_else(|| json(self.report), json),
+            Format::Junit => junit::document(self),
+            Format::Sarif => sarif::document(self),
+            Format::Html => html::page(self),
+        }
+    }
+}
 
 pub fn json(body: &impl Serialize) -> String {
     #[derive(Serialize)]
@@ -17,8 +44,11 @@ pub fn json(body: &impl Serialize) -> String {
         #[serde(flatten)]
         body: T,
     }
-    let text =
-        serde_json::to_string_pretty(&Versioned { schema: SCHEMA, body }).expect("every key of a report is a string");
+    strict_json(&Versioned { schema: SCHEMA, body })
+}
+
+fn strict_json(document: &impl Serialize) -> String {
+    let text = serde_json::to_string_pretty(document).expect("every key of a report is a string");
     // JSON itself escapes only the ASCII controls, and this output reaches terminals too.
     let mut safe = String::with_capacity(text.len() + 1);
     for c in text.chars().chain(['\n']) {
@@ -27,9 +57,11 @@ pub fn json(body: &impl Serialize) -> String {
     safe
 }
 
-/// Characters that would move a terminal's cursor, restyle it or reorder its text.
+/// Characters that would move a terminal's cursor, restyle it or reorder its text, or that XML cannot hold.
 fn is_control(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    c.is_control()
+        || matches!(c, '\u{fffe}' | '\u{ffff}')
+        || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// The text with its control characters spelled out.

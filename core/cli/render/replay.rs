@@ -11,16 +11,28 @@ const TELLING: [&str; 5] = ["dtype", "lr", "batch_size", "loss", "attention"];
 const WORTH_SAYING: f64 = 0.01;
 
 pub fn report(replayed: &Replayed) -> String {
-    let mut sections = vec![findings::findings(&replayed.report.findings), findings::context(&replayed.report)];
+    let mut sections = vec![findings::findings(&replayed.report), findings::context(&replayed.report)];
     if let Some(run) = &replayed.baseline {
         sections[1] += &assumptions(replayed, run);
         sections.push(steps(run));
         sections.push(run.first_non_finite.as_ref().map_or_else(|| margins(run), fault));
         sections.push(fixes(replayed));
-        sections.push(conclusion(replayed, run));
+        sections.push(prose(conclusion(replayed, run)));
     }
     sections.retain(|section| !section.is_empty());
     sections.join("\n")
+}
+
+/// The outcome in sentences, for reports that have no tables.
+pub fn in_brief(replayed: &Replayed) -> Vec<String> {
+    let Some(run) = &replayed.baseline else { return Vec::new() };
+    let fault = run.first_non_finite.iter().map(breaks);
+    let fixes = replayed.fixes.iter().map(|fix| format!("{}: {} ({}).", fix.change, fix.verdict.name(), fix.reason));
+    fault.chain(fixes).chain(conclusion(replayed, run)).collect()
+}
+
+pub fn breaks(Fault { site, step, phase, cause, .. }: &Fault) -> String {
+    format!("It breaks at {site}, in step {step} ({}): {cause}.", phase.name())
 }
 
 fn assumptions(replayed: &Replayed, run: &Run) -> String {
@@ -47,7 +59,7 @@ fn steps(run: &Run) -> String {
     finish(table, 3)
 }
 
-fn outcome(index: usize, step: &Step, fault: Option<&Fault>) -> String {
+pub fn outcome(index: usize, step: &Step, fault: Option<&Fault>) -> String {
     match fault.filter(|fault| fault.step <= index) {
         Some(fault) if fault.step < index => String::new(),
         Some(Fault { phase: Phase::Optimizer, .. }) if step.weights_non_finite > 0.0 => {
@@ -126,7 +138,7 @@ fn fixes(replayed: &Replayed) -> String {
     finish(table, 3)
 }
 
-fn conclusion(replayed: &Replayed, run: &Run) -> String {
+pub fn conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
     let device = replayed.report.device.to_uppercase();
     let extent = |run: &Run| {
         let rows = format!("{} of {}", grouped(run.rows.len() as u64), count(replayed.total_rows, "row"));
@@ -151,5 +163,5 @@ fn conclusion(replayed: &Replayed, run: &Run) -> String {
         }
         None => lines.push("No fix is confirmed. Try another with --fix KEY=VALUE.".to_owned()),
     }
-    prose(lines)
+    lines
 }

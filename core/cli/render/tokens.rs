@@ -11,7 +11,7 @@ pub fn table(row: &RowView) -> String {
     row.sequences.iter().map(|sequence| sequence_table(row.row, sequence)).collect::<Vec<_>>().join("\n")
 }
 
-fn sequence_table(row: u64, SequenceView { side, tokens }: &SequenceView) -> String {
+fn sequence_table(row: u64, sequence: &SequenceView) -> String {
     let mut table = super::table();
     let aligned = |at: usize, text: &str| {
         cell(text).set_alignment(if at < 2 { CellAlignment::Right } else { CellAlignment::Left })
@@ -22,7 +22,7 @@ fn sequence_table(row: u64, SequenceView { side, tokens }: &SequenceView) -> Str
             .enumerate()
             .map(|(at, header)| aligned(at, header).add_attribute(Attribute::Bold)),
     );
-    for (position, token) in tokens.iter().enumerate() {
+    for (position, token) in sequence.tokens.iter().enumerate() {
         let texts = [
             position.to_string(),
             token.id.to_string(),
@@ -32,12 +32,16 @@ fn sequence_table(row: u64, SequenceView { side, tokens }: &SequenceView) -> Str
         let cells = texts.iter().enumerate().map(|(at, text)| aligned(at, text));
         table.add_row(cells.map(|cell| if token.supervised { cell.fg(Color::Green) } else { cell }));
     }
-    let side = if *side == "single" { String::new() } else { format!(", {side}") };
-    let supervised = tokens.iter().filter(|token| token.supervised).count();
-    prose([format!("Row {row}{side}: {}, {supervised} supervised", count(tokens.len(), "token"))]) + &finish(table, 2)
+    prose([heading(row, sequence)]) + &finish(table, 2)
 }
 
-fn marks(token: &TokenView) -> String {
+pub(super) fn heading(row: u64, SequenceView { side, tokens }: &SequenceView) -> String {
+    let side = if *side == "single" { String::new() } else { format!(", {side}") };
+    let supervised = tokens.iter().filter(|token| token.supervised).count();
+    format!("Row {row}{side}: {}, {supervised} supervised", count(tokens.len(), "token"))
+}
+
+pub(super) fn marks(token: &TokenView) -> String {
     let marks = [
         token.supervised.then(|| "supervised".to_owned()),
         token.label.filter(|&label| label != token.id).map(|label| format!("label {label}")),

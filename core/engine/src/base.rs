@@ -2,6 +2,9 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use ckpt_audit_formats::{Checkpoint, json};
+
+use crate::Request;
 use crate::discover::discover;
 use crate::load::{Opened, open};
 
@@ -14,6 +17,12 @@ pub(crate) fn named_by(adapter: &Opened) -> Option<PathBuf> {
     let is_itself =
         |place: &Path| place.canonicalize().ok() == Path::new(".").join(&adapter.folder).canonicalize().ok();
     places.into_iter().flatten().find(|place| place.join("config.json").is_file() && !is_itself(place))
+}
+
+/// The base's `config.json`, for commands that read no base: its architecture names an adapter's optimizer state.
+pub(crate) fn config_for(adapter: &Opened, request: &Request) -> Option<Checkpoint> {
+    let config = request.base.clone().or_else(|| named_by(adapter))?.join("config.json");
+    config.is_file().then(|| json::open(&config))
 }
 
 fn in_cache(name: &str, revision: &str) -> Option<PathBuf> {

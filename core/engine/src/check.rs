@@ -1,78 +1,47 @@
 //! Runs every plugin on every checkpoint of a request.
 
 use std::cmp::Reverse;
-use std::collections::HashSet;
-use std::ops::ControlFlow;
-use std::path::PathBuf;
 use std::rc::Rc;
 
 use ckpt_audit_data::Dataset;
-use ckpt_audit_formats::Checkpoint;
-use ckpt_audit_recipe::{Given, advise};
+use ckpt_audit_recipe::Given;
 use ckpt_audit_scan::{Feed, Scanner};
+use ckpt_audit_sdk::Severity;
 use ckpt_audit_sdk::abi::Tables;
-use ckpt_audit_sdk::abi::host::{Handle, Session};
-use ckpt_audit_sdk::text::{count, fold_names};
-use ckpt_audit_sdk::{Origin, Role, Row, Value};
 
 use crate::discover::discover;
+use crate::examine::Examiner;
+use crate::figures::Gallery;
 use crate::load::{Opened, Scanned, model_folders, open};
-use crate::report::{Audited, Finding, Json, RecipeEntry, Report};
-use crate::supplier::FileSupplier;
-use crate::{Plugins, Progress, Request, base};
+use crate::policy::{self, Policy};
+use crate::subject::{Base, Subject};
+use crate::timeline::timelines;
+use crate::{Catalogue, Plugins, Progress, Report, Request, Skipped, base};
 
 /// An error means that nothing could be checked. What goes wrong with one file is in the report.
 pub fn check(request: &Request, plugins: &Plugins, progress: &dyn Progress) -> Result<Report, String> {
     let mut auditor = Auditor::new(request, plugins, progress)?;
+    let mut gallery = Gallery::new(request);
     for mut input in discover(&request.paths) {
         for opened in open(&mut input) {
             let subject = auditor.prepare(opened)?;
             auditor.run_plugins(&subject);
+            gallery.offer(subject, &auditor.report);
         }
-        input.passed_over.into_iter().for_each(|reason| auditor.report.skip("read".to_owned(), reason));
+        input.passed_over.into_iter().for_each(|reason| auditor.report.skip(Skipped::unread(reason)));
         input.errors.into_iter().for_each(|error| auditor.report.fail(error));
     }
-    Ok(auditor.finish())
-}
-
-/// One checkpoint, scanned, with its base and its recipe.
-pub(crate) struct Subject {
-    pub label: PathBuf,
-    pub scanned: Scanned,
-    pub base: Option<Rc<Base>>,
-    /// Where its tokenizer is looked for.
-    pub folders: Vec<PathBuf>,
-    pub data: Option<Dataset>,
-    pub tables: Tables,
-}
-
-impl Subject {
-    /// Its files and then its base's, in the order of the file table.
-    pub fn files(&self) -> impl Iterator<Item = &Checkpoint> {
-        self.scanned.files.iter().chain(self.base.iter().flat_map(|base| &base.scanned.files))
-    }
-
-    /// Streams the training data, if there is any.
-    pub fn rows(&self, progress: &dyn Progress, visit: &mut dyn FnMut(&Row) -> ControlFlow<()>) -> Result<(), String> {
-        let Some(data) = &self.data else { return Ok(()) };
-        progress.start(&format!("reading {}", data.info().path), data.size());
-        data.rows(&|bytes| progress.advance(bytes), visit).map_err(|error| error.to_string())
-    }
-}
-
-pub(crate) struct Base {
-    pub path: PathBuf,
-    pub folder: PathBuf,
-    pub scanned: Scanned,
+    let mut report = auditor.finish();
+    gallery.draw(&mut report, progress);
+    Ok(report)
 }
 
 pub(crate) struct Auditor<'a> {
     request: &'a Request,
-    plugins: &'a Plugins,
     progress: &'a dyn Progress,
     scanner: Scanner,
-    feed: Option<Feed>,
     given: Given,
+    examiner: Examiner<'a>,
     /// The saves of one run share a base, which is scanned once.
     last_base: Option<Rc<Base>>,
     pub report: Report,
@@ -85,12 +54,20 @@ impl<'a> Auditor<'a> {
                 "no plugin is loaded, so nothing would be checked; add --plugin-dir or drop --no-builtin".to_owned()
             );
         }
+        if let Some(path) = request.configs.iter().find(|path| path.ends_with(policy::DEFAULT_FILE)) {
+            return Err(format!("{}: --config takes training settings; give a policy with --policy", path.display()));
+        }
         let given = Given::read(&request.configs, &request.settings).map_err(|error| error.to_string())?;
+        let policy = Policy::load(&request.gate, &Catalogue::of(plugins))?;
         let scanner = request.device.scanner()?;
-        let feed = scanner.gpu().map(Feed::new).transpose()?;
+        let examiner = Examiner { plugins, policy, feed: scanner.gpu().map(Feed::new).transpose()?, progress };
+        let policy = &examiner.policy;
         let mut report = Report { device: scanner.device(), ..Report::default() };
-        given.unread().iter().for_each(|reason| report.skip("recipe".to_owned(), reason.clone()));
-        Ok(Self { request, plugins, progress, scanner, feed, given, last_base: None, report })
+        report.fail_on = policy.fail_on.unwrap_or(Severity::Error);
+        report.policy = policy.path.as_ref().map(|path| path.display().to_string());
+        report.ignored = policy.ignored.iter().cloned().collect();
+        given.unread().iter().for_each(|reason| report.skip(Skipped::new("recipe", reason)));
+        Ok(Self { request, progress, scanner, given, examiner, last_base: None, report })
     }
 
     pub fn prepare(&mut self, opened: Opened) -> Result<Subject, String> {
@@ -124,99 +101,14 @@ impl<'a> Auditor<'a> {
     }
 
     pub fn run_plugins(&mut self, subject: &Subject) {
-        let tables = &subject.tables;
-        let progress = self.progress;
-        let rows = |visit: &mut dyn FnMut(&Row) -> ControlFlow<()>| subject.rows(progress, visit);
-        let supplier = FileSupplier::new(subject.files(), &rows).with_feed(self.feed.as_ref());
-        let session = Session::new(tables, &supplier);
-        let mut reported = HashSet::new();
-        for plugin in self.plugins.iter() {
-            let (outcome, plugin) = (plugin.check(&session, &[]), &plugin.handle);
-            for finding in outcome.findings {
-                reported.extend(finding.observations.iter().copied());
-                self.report.findings.push(spell_out(finding, plugin, subject));
-            }
-            for (rule, reason) in outcome.skipped {
-                self.report.skip(
-                    if rule.is_empty() { plugin.name.clone() } else { format!("{}/{rule}", plugin.name) },
-                    reason,
-                );
-            }
-            let failure = outcome
-                .failure
-                .map(|cause| format!("the plugin {} failed on {}: {cause}", plugin.name, subject.label.display()));
-            failure.into_iter().chain(outcome.supply_failure).for_each(|error| self.report.fail(error));
-        }
-
-        for file in &tables.files {
-            for seen in file.observations.iter().filter(|seen| seen.kind.is_failure() && !reported.contains(&seen.id)) {
-                self.report.fail(format!("{}: {}", file.path, seen.detail));
-            }
-        }
-        let has_no_values = |t: &&ckpt_audit_sdk::Tensor| {
-            t.stats.is_none() && t.role != Role::PackedBits && !tables.files[t.file].is_damaged()
-        };
-        let hollow: Vec<_> = tables.tensors.iter().filter(has_no_values).map(|tensor| &tensor.name).collect();
-        if !hollow.is_empty() {
-            let reason = format!(
-                "{} saved on the meta device, with no values: {}",
-                count(hollow.len(), "tensor"),
-                fold_names(hollow)
-            );
-            self.report.skip("read".to_owned(), reason);
-        }
-        self.report.checkpoints.push(summarise(subject));
+        self.examiner.examine(subject, &mut self.report);
     }
 
     pub fn finish(mut self) -> Report {
-        self.report.findings.sort_by_key(|finding| (Reverse(finding.severity), finding.is_symptom));
+        let report = &mut self.report;
+        report.findings.sort_by_key(|finding| (Reverse(finding.severity), finding.is_symptom));
+        report.timelines = timelines(&report.checkpoints, &report.findings);
+        self.examiner.policy.unmet(&report.checkpoints).into_iter().for_each(|error| report.fail(error));
         self.report
-    }
-}
-
-/// Replaces indices with names, and adds to the fix what to type in the user's trainer.
-fn spell_out(mut finding: ckpt_audit_sdk::Finding, plugin: &Handle, subject: &Subject) -> Finding {
-    let Tables { files, tensors, recipe, .. } = &subject.tables;
-    let file = finding.file.or(finding.tensors.first().map(|&first| tensors[first].file));
-    // Optimizer state is named by position, so scripts need its parameters' names too.
-    let mut parameters: Vec<_> =
-        finding.tensors.iter().filter_map(|&index| Some(tensors[tensors[index].parameter?].key())).collect();
-    parameters.dedup();
-    if !parameters.is_empty() && finding.evidence.iter().all(|(key, _)| key != "parameters") {
-        finding.evidence.push(("parameters".to_owned(), parameters.into()));
-    }
-    let fix = match advise(recipe, &finding.change).join("; ") {
-        advice if advice.is_empty() => finding.fix,
-        advice if finding.fix.is_empty() => advice,
-        advice => format!("{}: {advice}", finding.fix.trim_end_matches('.')),
-    };
-    Finding {
-        rule: format!("{}/{}", plugin.name, finding.rule),
-        severity: finding.severity,
-        is_symptom: plugin.rule(&finding.rule).is_some_and(|rule| rule.symptom),
-        message: finding.message,
-        fix,
-        file: file.map_or_else(|| subject.label.display().to_string(), |file| files[file].path.clone()),
-        tensors: finding.tensors.iter().map(|&index| tensors[index].name.clone()).collect(),
-        evidence: Json(Value::Map(finding.evidence)),
-        change: Json(Value::Map(finding.change)),
-    }
-}
-
-fn summarise(subject: &Subject) -> Audited {
-    let own_files = || subject.tables.files.iter().filter(|file| file.origin == Origin::Subject);
-    let recipe = subject.tables.recipe.settings.iter().map(|setting| RecipeEntry {
-        key: setting.key.clone(),
-        value: Json(setting.value.clone()),
-        source: setting.source.name(),
-        place: setting.place.clone(),
-    });
-    Audited {
-        path: subject.label.display().to_string(),
-        files: own_files().map(|file| file.path.clone()).collect(),
-        tensors: subject.scanned.files.iter().map(|file| file.tensors.len()).sum(),
-        bytes: own_files().map(|file| file.size).sum(),
-        base: subject.base.as_ref().map(|base| base.path.display().to_string()),
-        recipe: recipe.collect(),
     }
 }

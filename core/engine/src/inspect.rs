@@ -41,12 +41,10 @@ pub fn inspect(request: &Request, progress: &dyn Progress) -> Result<Inspection,
     let mut inspection = Inspection { device: scanner.device(), ..Inspection::default() };
     for mut input in discover(&request.paths) {
         for opened in open(&mut input) {
-            // An adapter's optimizer state is named by its base's architecture.
-            let base_config =
-                request.base.clone().or_else(|| base::named_by(&opened)).map(|base| base.join("config.json"));
+            let base_config = base::config_for(&opened, request);
             let Opened { label, mut files, strays, .. } = opened;
             files.extend(strays);
-            files.extend(base_config.filter(|config| config.is_file()).as_deref().map(ckpt_audit_formats::json::open));
+            files.extend(base_config);
             let tables = Scanned::new(files, &label, &scanner, progress)?.tables(None);
             inspection.tensors.extend(tables.tensors.iter().map(|tensor| row(tensor, &tables)));
             for file in &tables.files {
@@ -54,9 +52,7 @@ pub fn inspect(request: &Request, progress: &dyn Progress) -> Result<Inspection,
                 inspection.errors.extend(failures.map(|seen| format!("{}: {}", file.path, seen.detail)));
             }
         }
-        inspection
-            .skipped
-            .extend(input.passed_over.into_iter().map(|reason| Skipped { rule: "read".to_owned(), reason }));
+        inspection.skipped.extend(input.passed_over.into_iter().map(Skipped::unread));
         inspection.errors.extend(input.errors);
     }
     Ok(inspection)
@@ -64,14 +60,13 @@ pub fn inspect(request: &Request, progress: &dyn Progress) -> Result<Inspection,
 
 fn row(tensor: &Tensor, tables: &Tables) -> TensorRow {
     let over_finite = |pick: fn(Stats) -> f64| tensor.stats.filter(|stats| stats.finite > 0).map(pick);
-    let parameter = tensor.parameter.map(|index| tables.tensors[index].key().to_owned());
     TensorRow {
         file: tables.files[tensor.file].path.clone(),
         name: tensor.name.clone(),
         dtype: tensor.dtype.name(),
         shape: tensor.shape.clone(),
         role: tensor.role.name(),
-        parameter: parameter.or(tensor.position.map(|position| format!("#{position}"))),
+        parameter: parameter_name(tensor, tables),
         nan: tensor.stats.map(|stats| stats.nan),
         inf: tensor.stats.map(|stats| stats.inf()),
         zeros: tensor.stats.map(|stats| stats.zeros),
@@ -80,4 +75,10 @@ fn row(tensor: &Tensor, tables: &Tables) -> TensorRow {
         mean: over_finite(|stats| stats.mean),
         rms: over_finite(|stats| stats.rms),
     }
+}
+
+/// For optimizer state and gradients: the parameter's name, or `#12` when only its position is certain.
+pub(crate) fn parameter_name(tensor: &Tensor, tables: &Tables) -> Option<String> {
+    let name = tensor.parameter.map(|index| tables.tensors[index].key().to_owned());
+    name.or(tensor.position.map(|position| format!("#{position}")))
 }

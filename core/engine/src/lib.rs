@@ -3,29 +3,41 @@
 #![deny(unsafe_code)]
 
 mod base;
+mod catalogue;
 mod check;
 mod crash;
 mod device;
+mod diff;
 mod discover;
+mod examine;
+pub mod figures;
 mod inspect;
 mod load;
 mod plugins;
+mod policy;
 mod replay;
 mod report;
 mod row;
 mod scaffold;
+mod single;
+mod subject;
 mod supplier;
+mod timeline;
 
+pub use catalogue::{Catalogue, OptionEntry, PluginEntry, RuleEntry};
 pub use check::check;
 pub use ckpt_audit_recipe::Assignment;
 pub use crash::supervise;
 pub use device::Device;
+pub use diff::{Diff, Difference, Status, Version, diff};
 pub use inspect::{Inspection, TensorRow, inspect};
 pub use plugins::{Plugin, PluginSources, Plugins};
+pub use policy::{Gate, PolicyFile};
 pub use replay::{ReplayOptions, Replayed, RowChoice, Untried, replay};
-pub use report::{Audited, Finding, Json, RecipeEntry, Report, SCHEMA, Skipped};
+pub use report::{Allowed, Audited, Finding, Json, RecipeEntry, Report, SCHEMA, Skipped};
 pub use row::{RowView, SequenceView, TokenView, show_row};
 pub use scaffold::{NewPlugin, new_plugin};
+pub use timeline::{Health, Save, Timeline};
 
 /// The parts of a [`Replayed`].
 pub mod replayed {
@@ -43,6 +55,9 @@ pub struct Request {
     pub base: Option<PathBuf>,
     pub settings: Vec<Assignment>,
     pub device: Device,
+    pub gate: Gate,
+    /// Whether the report is to have [`figures`].
+    pub figures: bool,
 }
 
 /// Told of long work, from any thread.

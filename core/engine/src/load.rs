@@ -125,6 +125,11 @@ impl Scanned {
         Ok(Self { files, stats })
     }
 
+    /// For a command that reads the values in its own way.
+    pub fn unscanned(files: Vec<Checkpoint>) -> Self {
+        Self { stats: files.iter().map(|file| vec![None; file.tensors.len()]).collect(), files }
+    }
+
     pub fn config(&self) -> Option<&Value> {
         self.files.iter().find(|file| file.name() == "config.json").map(|file| &file.metadata)
     }

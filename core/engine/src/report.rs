@@ -3,6 +3,9 @@
 use ckpt_audit_sdk::{Severity, Value};
 use serde::{Serialize, Serializer};
 
+use crate::Timeline;
+use crate::figures::Figures;
+
 pub const SCHEMA: u32 = 1;
 
 #[derive(Debug, Default, Serialize)]
@@ -13,7 +16,18 @@ pub struct Report {
     /// What kept the job from being done. Any of these means exit code 2.
     pub errors: Vec<String>,
     pub checkpoints: Vec<Audited>,
+    pub timelines: Vec<Timeline>,
     pub device: String,
+    #[serde(serialize_with = "as_text")]
+    pub fail_on: Severity,
+    /// The policy file that was read.
+    pub policy: Option<String>,
+    /// The rules that it turns off.
+    pub ignored: Vec<String>,
+    /// The findings that it excuses.
+    pub allowed: Vec<Allowed>,
+    #[serde(skip)]
+    pub figures: Option<Figures>,
 }
 
 impl Report {
@@ -21,8 +35,15 @@ impl Report {
         self.findings.iter().filter(|finding| finding.severity == severity).count()
     }
 
-    pub(crate) fn skip(&mut self, rule: String, reason: String) {
-        let skipped = Skipped { rule, reason };
+    pub fn is_failure(&self, finding: &Finding) -> bool {
+        finding.severity >= self.fail_on
+    }
+
+    pub fn has_failures(&self) -> bool {
+        self.findings.iter().any(|finding| self.is_failure(finding))
+    }
+
+    pub(crate) fn skip(&mut self, skipped: Skipped) {
         if !self.skipped.contains(&skipped) {
             self.skipped.push(skipped);
         }
@@ -42,23 +63,62 @@ pub struct Finding {
     pub severity: Severity,
     pub message: String,
     pub fix: String,
+    /// The `path` of the checkpoint that it was found in.
+    pub checkpoint: String,
     pub file: String,
     pub tensors: Vec<String>,
     pub evidence: Json,
     pub change: Json,
     #[serde(skip)]
-    pub(crate) is_symptom: bool,
+    pub is_symptom: bool,
+    /// Whether it lies in this very save, so that another of the run may be free of it.
+    #[serde(skip)]
+    pub is_damage: bool,
 }
 
-#[derive(Debug, PartialEq, Serialize)]
+impl Finding {
+    /// Whether it is more than a note, which a healthy checkpoint may have.
+    pub fn is_alarm(&self) -> bool {
+        self.severity > Severity::Note
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Allowed {
+    #[serde(flatten)]
+    pub finding: Finding,
+    pub reason: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Skipped {
     /// A rule, a plugin, or `read` or `recipe` for input that was left unread.
     pub rule: String,
     pub reason: String,
 }
 
+impl Skipped {
+    pub(crate) fn new(rule: impl Into<String>, reason: impl Into<String>) -> Self {
+        Self { rule: rule.into(), reason: reason.into() }
+    }
+
+    pub(crate) fn unread(reason: String) -> Self {
+        Self::new("read", reason)
+    }
+
+    /// Whether this is about input, and not about a rule.
+    pub fn is_input(&self) -> bool {
+        matches!(self.rule.as_str(), "read" | "recipe")
+    }
+
+    /// Whether it names `rule` or its plugin.
+    pub(crate) fn covers(&self, rule: &str) -> bool {
+        rule.strip_prefix(&self.rule).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    }
+}
+
 /// What was read of one checkpoint, and what was understood of its training.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Audited {
     pub path: String,
     pub files: Vec<String>,
@@ -66,6 +126,25 @@ pub struct Audited {
     pub bytes: u64,
     pub base: Option<String>,
     pub recipe: Vec<RecipeEntry>,
+    /// The rules that apply and could not be checked.
+    #[serde(skip)]
+    pub(crate) skipped: Vec<Skipped>,
+    /// The rules that had nothing to look at.
+    #[serde(skip)]
+    pub(crate) inapplicable: Vec<Skipped>,
+    /// The plugins that did not get to their end.
+    #[serde(skip)]
+    pub(crate) unfinished: Vec<Skipped>,
+    /// Whether it was checked with no error.
+    #[serde(skip)]
+    pub(crate) is_whole: bool,
+}
+
+impl Audited {
+    /// Why a rule that is turned on says nothing of this checkpoint, unless that is because it passed.
+    pub fn why_unchecked(&self, rule: &str) -> Option<&Skipped> {
+        self.unfinished.iter().chain(&self.skipped).chain(&self.inapplicable).find(|skipped| skipped.covers(rule))
+    }
 }
 
 #[derive(Debug, PartialEq, Serialize)]

@@ -49,24 +49,28 @@ pub fn show_row(request: &Request, number: u64) -> Result<RowView, String> {
     let folders = model.as_ref().map_or(Vec::from_iter(base.clone()), |model| model_folders(model, base.as_ref()));
     let given = Given::read(&request.configs, &request.settings).map_err(|error| error.to_string())?;
     let recipe = given.recipe_for(&model.iter().flat_map(|model| &model.files).collect::<Vec<_>>());
-    let shown =
-        Dataset::open(path, &folders, &recipe).and_then(|data| data.show(number)).map_err(|error| error.to_string())?;
+    RowView::of(&Dataset::open(path, &folders, &recipe).map_err(|error| error.to_string())?, number)
+}
 
-    let token = |ShownToken { id, text, label, supervised, attended, cut }| TokenView {
-        id,
-        text,
-        label,
-        supervised: supervised && !cut,
-        attended,
-        cut,
-    };
-    let sequence = |shown: ShownSequence| SequenceView {
-        side: shown.side.name(),
-        tokens: shown.tokens.into_iter().map(token).collect(),
-    };
-    Ok(RowView {
-        row: shown.number,
-        columns: shown.columns,
-        sequences: shown.sequences.into_iter().map(sequence).collect(),
-    })
+impl RowView {
+    pub(crate) fn of(data: &Dataset, number: u64) -> Result<Self, String> {
+        let shown = data.show(number).map_err(|error| error.to_string())?;
+        let token = |ShownToken { id, text, label, supervised, attended, cut }| TokenView {
+            id,
+            text,
+            label,
+            supervised: supervised && !cut,
+            attended,
+            cut,
+        };
+        let sequence = |shown: ShownSequence| SequenceView {
+            side: shown.side.name(),
+            tokens: shown.tokens.into_iter().map(token).collect(),
+        };
+        Ok(Self {
+            row: shown.number,
+            columns: shown.columns,
+            sequences: shown.sequences.into_iter().map(sequence).collect(),
+        })
+    }
 }

@@ -9,13 +9,14 @@ use std::path::Path;
 use ckpt_audit_data::Dataset;
 use ckpt_audit_recipe::advise;
 use ckpt_audit_replay::{Assignments, Error, Fix, Replay, Run, Trial, Verdict};
-use ckpt_audit_sdk::text::{count, list};
+use ckpt_audit_sdk::text::count;
 use serde::Serialize;
 
-use crate::check::{Auditor, Subject};
+use crate::check::Auditor;
 use crate::device::Place;
-use crate::discover::discover;
-use crate::load::{Opened, open};
+use crate::figures::Gallery;
+use crate::single::the_checkpoint;
+use crate::subject::Subject;
 use crate::{Assignment, Plugins, Progress, Report, Request};
 use model::Model;
 pub use rows::RowChoice;
@@ -39,6 +40,9 @@ pub struct Replayed {
     pub untried: Vec<Untried>,
     /// How many rows the data has. A run lists those that it used.
     pub total_rows: u64,
+    /// Whether the fix was asked about, and not searched for.
+    #[serde(skip)]
+    is_fix_given: bool,
     #[serde(flatten)]
     pub report: Report,
 }
@@ -52,10 +56,10 @@ pub struct Untried {
 
 impl Replayed {
     /// Whether the fix that was asked about is confirmed or, with none, the run stayed finite.
-    pub fn has_passed(&self, options: &ReplayOptions) -> bool {
-        match options.fix.is_empty() {
-            true => self.baseline.as_ref().is_some_and(|run| run.first_non_finite.is_none()),
-            false => self.fixes.iter().any(|fix| fix.verdict == Verdict::Confirmed),
+    pub fn has_passed(&self) -> bool {
+        match self.is_fix_given {
+            false => self.baseline.as_ref().is_some_and(|run| run.first_non_finite.is_none()),
+            true => self.fixes.iter().any(|fix| fix.verdict == Verdict::Confirmed),
         }
     }
 }
@@ -70,35 +74,22 @@ pub fn replay(
     let data = request.data.as_deref().ok_or("replay needs rows to train on; add --data FILE")?;
     let place = request.device.for_replay()?;
     let mut auditor = Auditor::new(request, plugins, progress)?;
-    let opened = the_checkpoint(request, &mut auditor.report)?;
+    let (opened, unread) = the_checkpoint(request.paths.first().ok_or("give the checkpoint to replay")?)?;
+    unread.into_iter().for_each(|skipped| auditor.report.skip(skipped));
     let subject = auditor.prepare(opened)?;
     auditor.run_plugins(&subject);
 
-    let mut replayed = Replayed { report: auditor.finish(), ..Replayed::default() };
+    let mut replayed =
+        Replayed { report: auditor.finish(), is_fix_given: !options.fix.is_empty(), ..Replayed::default() };
     replayed.report.device.clone_from(&place.name);
     let job = Job { subject: &subject, data, options, place: &place, progress };
     if let Err(error) = job.run(&mut replayed) {
         replayed.report.fail(error);
     }
+    let mut gallery = Gallery::new(request);
+    gallery.offer(subject, &replayed.report);
+    gallery.draw(&mut replayed.report, progress);
     Ok(replayed)
-}
-
-/// The one checkpoint at the path. A run's folder that holds a model of its own means that model.
-fn the_checkpoint(request: &Request, report: &mut Report) -> Result<Opened, String> {
-    let mut input = discover(&request.paths).into_iter().next().ok_or("give the checkpoint to replay")?;
-    let all = open(&mut input);
-    if !input.errors.is_empty() {
-        return Err(input.errors.join("; "));
-    }
-    input.passed_over.into_iter().for_each(|reason| report.skip("read".to_owned(), reason));
-    let labels = |all: &[Opened]| list(all.iter().map(|opened| opened.label.display()), 4);
-    let ambiguous = format!("{}: it holds several checkpoints; name one of {}", input.path.display(), labels(&all));
-    let is_alone = all.len() == 1;
-    let (mut own, others): (Vec<_>, Vec<_>) = all.into_iter().partition(|it| is_alone || it.folder == input.path);
-    if !others.is_empty() {
-        report.skip("read".to_owned(), format!("{}: replay takes one checkpoint", labels(&others)));
-    }
-    own.pop().filter(|_| own.is_empty()).ok_or(ambiguous)
 }
 
 struct Job<'a> {

@@ -9,7 +9,7 @@ use ckpt_audit_replay::{Adapter, SavedState, Source, Stored, Weight};
 use ckpt_audit_sdk::text::count;
 use ckpt_audit_sdk::{Origin, Role, Tensor, Value};
 
-use crate::check::Subject;
+use crate::subject::Subject;
 use crate::supplier::StoredTensors;
 
 /// Options of a saved parameter group that change the update, and that no setting stands for.

@@ -1,0 +1,108 @@
+use ckpt_audit_engine::{Diff, Difference, Status, Version};
+use ckpt_audit_sdk::Role;
+use ckpt_audit_sdk::text::{count, fold_names, grouped, list, number, percent};
+use comfy_table::{Attribute, CellAlignment, Color};
+
+use super::{cell, finish, prose, table};
+
+const MOST_WEIGHTS: usize = 10;
+const MOST_OTHERS: usize = 5;
+
+pub fn report(diff: &Diff) -> String {
+    if diff.tensors.iter().all(|tensor| tensor.status == Status::Unchanged) && diff.skipped.is_empty() {
+        return prose([format!("No difference in {}.", count(diff.tensors.len(), "tensor"))]);
+    }
+    let moved = diff.tensors.iter().filter(|tensor| tensor.changed.is_some_and(|changed| changed > 0));
+    // Moments and counters change by their whole size in a few steps, and would crowd out the weights.
+    let (weights, others) = moved.partition(|tensor| tensor.role == Role::Weight.name());
+    let mut sections = vec![
+        overview(diff),
+        ranking("weights that moved most", weights, MOST_WEIGHTS),
+        ranking("others that moved most", others, MOST_OTHERS),
+        prose(diff.skipped.iter().map(|skipped| format!("Not read: {}", skipped.reason))),
+    ];
+    sections.retain(|section| !section.is_empty());
+    sections.join("\n")
+}
+
+fn label(tensor: &Difference) -> String {
+    match &tensor.parameter {
+        Some(parameter) if !tensor.name.ends_with(parameter) => {
+            format!("{} of {parameter}", tensor.name.rsplit('/').next().unwrap_or_default())
+        }
+        _ => tensor.name.clone(),
+    }
+}
+
+fn has_turned_non_finite(tensor: &Difference) -> bool {
+    let non_finite = |version: &Option<Version>| version.as_ref().and_then(|version| version.non_finite);
+    non_finite(&tensor.after) > non_finite(&tensor.before)
+}
+
+fn overview(diff: &Diff) -> String {
+    let of = |status| diff.tensors.iter().filter(|tensor| tensor.status == status).collect::<Vec<_>>();
+    let names = |tensors: &[&Difference]| fold_names(tensors.iter().map(|tensor| label(tensor)));
+    let rows = [
+        ("non-finite", Color::Red, diff.tensors.iter().filter(|it| has_turned_non_finite(it)).collect(), None),
+        ("added", Color::Green, of(Status::Added), None),
+        ("removed", Color::Red, of(Status::Removed), None),
+        (
+            "reshaped",
+            Color::Yellow,
+            of(Status::Reshaped),
+            Some((|it| format!("{:?}", it.shape)) as fn(&Version) -> String),
+        ),
+        ("retyped", Color::Yellow, of(Status::Retyped), Some(|it| it.dtype.to_owned())),
+        ("changed", Color::Reset, of(Status::Changed), None),
+        ("unchanged", Color::Reset, of(Status::Unchanged), None),
+        ("unread", Color::Yellow, of(Status::Unread), None),
+    ];
+    let mut table = table();
+    for (title, colour, tensors, aspect) in rows.into_iter().filter(|row| !row.2.is_empty()) {
+        let text = match aspect {
+            None => names(&tensors),
+            Some(aspect) => {
+                let change =
+                    |it: &Difference| [&it.before, &it.after].map(|it| it.as_ref().map(aspect).unwrap_or_default());
+                let mut sorted = tensors.clone();
+                sorted.sort_by_cached_key(|tensor| change(tensor));
+                let alike = sorted.chunk_by(|a, b| change(a) == change(b));
+                list(alike.map(|alike| format!("{} ({})", names(alike), change(alike[0]).join(" to "))), 4)
+            }
+        };
+        let amount = cell(grouped(tensors.len() as u64)).set_alignment(CellAlignment::Right);
+        table.add_row([cell(title).fg(colour).add_attribute(Attribute::Bold), amount, cell(text)]);
+    }
+    finish(table, 2)
+}
+
+/// New NaNs first, then by relative change. A tensor that was all zero, as LoRA's B is, has moved without bound.
+fn ranking(title: &str, mut tensors: Vec<&Difference>, most: usize) -> String {
+    if tensors.is_empty() {
+        return String::new();
+    }
+    let rank = |it: &Difference| {
+        let distance = it.distance.unwrap_or(0.0);
+        (has_turned_non_finite(it), it.relative.unwrap_or(if distance > 0.0 { f64::MAX } else { 0.0 }), distance)
+    };
+    tensors.sort_by(|a, b| rank(b).partial_cmp(&rank(a)).unwrap_or(std::cmp::Ordering::Equal));
+    let align = |(at, text): (usize, &str)| {
+        cell(text).set_alignment(if at == 0 { CellAlignment::Left } else { CellAlignment::Right })
+    };
+    let mut table = table();
+    let titles = [title, "relative", "distance", "largest", "elements"];
+    table.add_row(titles.into_iter().enumerate().map(|title| align(title).add_attribute(Attribute::Bold)));
+    for tensor in tensors.into_iter().take(most) {
+        let figure = |value: Option<f64>| value.map_or("-".to_owned(), number);
+        let relative = match tensor.relative {
+            _ if has_turned_non_finite(tensor) => "non-finite".to_owned(),
+            None if tensor.distance.is_some_and(|distance| distance > 0.0) => "from 0".to_owned(),
+            relative => figure(relative),
+        };
+        let elements: f64 = tensor.after.iter().flat_map(|it| &it.shape).map(|&size| size as f64).product();
+        let share = percent(tensor.changed.unwrap_or(0) as f64 / elements);
+        let texts = [label(tensor), relative, figure(tensor.distance), figure(tensor.max_change), share];
+        table.add_row(texts.iter().map(String::as_str).enumerate().map(align));
+    }
+    finish(table, 0)
+}

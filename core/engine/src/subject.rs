@@ -1,0 +1,64 @@
+//! A checkpoint that is ready for the plugins.
+
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use ckpt_audit_data::Dataset;
+use ckpt_audit_formats::Checkpoint;
+use ckpt_audit_sdk::abi::Tables;
+use ckpt_audit_sdk::{Origin, Row};
+
+use crate::load::Scanned;
+use crate::{Audited, Json, Progress, RecipeEntry};
+
+/// One checkpoint, scanned, with its base and its recipe.
+pub(crate) struct Subject {
+    pub label: PathBuf,
+    pub scanned: Scanned,
+    pub base: Option<Rc<Base>>,
+    /// Where its tokenizer is looked for.
+    pub folders: Vec<PathBuf>,
+    pub data: Option<Dataset>,
+    pub tables: Tables,
+}
+
+impl Subject {
+    /// Its files and then its base's, in the order of the file table.
+    pub fn files(&self) -> impl Iterator<Item = &Checkpoint> {
+        self.scanned.files.iter().chain(self.base.iter().flat_map(|base| &base.scanned.files))
+    }
+
+    /// Streams the training data, if there is any.
+    pub fn rows(&self, progress: &dyn Progress, visit: &mut dyn FnMut(&Row) -> ControlFlow<()>) -> Result<(), String> {
+        let Some(data) = &self.data else { return Ok(()) };
+        progress.start(&format!("reading {}", data.info().path), data.size());
+        data.rows(&|bytes| progress.advance(bytes), visit).map_err(|error| error.to_string())
+    }
+
+    /// What was read, and nothing yet of what was checked.
+    pub fn summary(&self) -> Audited {
+        let own_files = || self.tables.files.iter().filter(|file| file.origin == Origin::Subject);
+        let recipe = self.tables.recipe.settings.iter().map(|setting| RecipeEntry {
+            key: setting.key.clone(),
+            value: Json(setting.value.clone()),
+            source: setting.source.name(),
+            place: setting.place.clone(),
+        });
+        Audited {
+            path: self.label.display().to_string(),
+            files: own_files().map(|file| file.path.clone()).collect(),
+            tensors: self.scanned.files.iter().map(|file| file.tensors.len()).sum(),
+            bytes: own_files().map(|file| file.size).sum(),
+            base: self.base.as_ref().map(|base| base.path.display().to_string()),
+            recipe: recipe.collect(),
+            ..Audited::default()
+        }
+    }
+}
+
+pub(crate) struct Base {
+    pub path: PathBuf,
+    pub folder: PathBuf,
+    pub scanned: Scanned,
+}
