@@ -10,6 +10,8 @@ mod extreme_scale;
 mod missing_alpha;
 mod no_adapter;
 mod rank_mismatch;
+#[cfg(test)]
+mod tests;
 mod unpaired;
 mod untrained;
 

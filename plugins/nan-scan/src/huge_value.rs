@@ -37,3 +37,17 @@ pub fn check(run: &Run, report: &mut Report) -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use ckpt_audit_sdk::testing::{Case, TestTensor};
+
+    use crate::NanScan;
+
+    #[test]
+    fn the_limit_can_be_set() {
+        let case = Case::new().tensor(TestTensor::new("fc.weight", [2, 2], [0.5, -792.0]));
+        assert_eq!(case.check::<NanScan>().findings, []);
+        assert_eq!(case.option("huge-value", "limit", 500).check::<NanScan>().found(), ["warning huge-value"]);
+    }
+}

@@ -78,3 +78,30 @@ fn judge(file: &File, limit: f64) -> Option<Finding> {
     (!skipped.is_empty())
         .then(|| Finding::note(&RULE, message).file(file).fix("nothing, if a loss scaler is on: it skips such steps"))
 }
+
+#[cfg(test)]
+mod tests {
+    use ckpt_audit_sdk::Value;
+    use ckpt_audit_sdk::testing::Case;
+
+    use crate::NanScan;
+
+    fn logged(norms: &[f64]) -> Case {
+        let entries = norms.iter().map(|&norm| Value::map([("loss", 2.0.into()), ("grad_norm", norm.into())]));
+        Case::new().file("trainer_state.json", Value::map([("log_history", Value::List(entries.collect()))]))
+    }
+
+    #[test]
+    fn the_limit_says_when_skipped_steps_are_a_warning() {
+        let found = |norms, limit| logged(norms).option("nan-in-log", "limit", limit).check::<NanScan>().found();
+        assert_eq!(found(&[1.0, f64::NAN, f64::NAN], 3), ["note nan-in-log"]);
+        assert_eq!(found(&[1.0, f64::NAN, f64::NAN], 2), ["warning nan-in-log"]);
+        assert!(found(&[1.0], 0).is_empty());
+    }
+
+    #[test]
+    fn it_applies_only_to_a_log() {
+        let applies = |case: Case| case.check::<NanScan>().inapplicable.iter().all(|(rule, _)| rule != "nan-in-log");
+        assert_eq!([Case::new(), logged(&[]), logged(&[1.0])].map(applies), [false, false, true]);
+    }
+}

@@ -6,6 +6,8 @@ mod bad_hyperparameter;
 mod loss_scale_collapsed;
 mod second_moment_lost;
 mod shape_mismatch;
+#[cfg(test)]
+mod tests;
 
 use ckpt_audit_sdk::{Plugin, Report, Result, Role, Rule, Run, Tensor};
 

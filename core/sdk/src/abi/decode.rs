@@ -149,3 +149,29 @@ unsafe fn data(raw: &AuditData) -> Data {
     let token = |id: i64| (id != NONE).then_some(id);
     Data { path: text(raw.path), bos: token(raw.bos), pad: token(raw.pad), eos: slice(raw.eos, raw.eos_count).to_vec() }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newer_hosts_tensor_reads_as_far_as_it_is_known() {
+        #[repr(C)]
+        struct Newer(AuditTensor, [u64; 4]);
+
+        let known = AuditTensor { size: size_of::<Newer>(), file: 3, dtype: 999, role: 999, ..AuditTensor::default() };
+        let newer = Newer(known, [u64::MAX; 4]);
+        // SAFETY: its pointers are null, and it is as large as it says.
+        let read = unsafe { tensor(0, &sized((&raw const newer).cast())) };
+        assert_eq!((read.file, read.dtype, read.role), (3, Dtype::Unknown, Role::Other));
+    }
+
+    #[test]
+    fn what_an_older_host_lacks_reads_as_zero() {
+        let older =
+            AuditStats { size: std::mem::offset_of!(AuditStats, rms), mean: 1.0, rms: 2.0, ..AuditStats::default() };
+        // SAFETY: it is at least as large as it says.
+        let read = unsafe { sized(&older) };
+        assert_eq!((read.mean, read.rms), (1.0, 0.0));
+    }
+}
