@@ -4,6 +4,8 @@
 mod support;
 
 mod command_line;
+#[cfg(all(target_os = "linux", not(feature = "cuda")))]
+mod cuda;
 mod damage;
 mod diff;
 mod folders;
