@@ -24,7 +24,19 @@ pub enum Error {
     Read(String),
     /// candle refused an operation.
     #[error("the device could not run the step: {0}")]
-    Device(#[from] candle_core::Error),
+    Device(candle_core::Error),
+}
+
+impl From<candle_core::Error> for Error {
+    fn from(error: candle_core::Error) -> Self {
+        // candle boxes the errors of the driver and of cuBLAS, and their types exist only in a CUDA build.
+        let text = error.to_string();
+        if !["CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC_FAILED"].iter().any(|code| text.contains(code)) {
+            return Self::Device(error);
+        }
+        let advice = "free some of it, lower --set batch_size or --set max_length, or choose shorter --rows";
+        Self::Memory(format!("the GPU ran out of memory during the run; {advice}"))
+    }
 }
 
 /// The result of anything in this crate.

@@ -11,6 +11,10 @@ use crate::support::{Py, dict, tensor, weight, write_zip};
 
 const WIDE: [Dtype; 4] = [Dtype::F16, Dtype::BF16, Dtype::F32, Dtype::F64];
 
+fn float8() -> impl Iterator<Item = Dtype> {
+    Dtype::ALL.iter().copied().filter(|dtype| dtype.is_float8())
+}
+
 /// Counts and extremes are equal, and sums are as close as the CPU's own kernels are to each other.
 #[track_caller]
 fn assert_agrees(scratch: &Scratch, path: &str) -> Vec<Value> {
@@ -65,7 +69,7 @@ fn wave(count: usize) -> impl Iterator<Item = f64> {
 #[test]
 fn every_dtype_agrees_at_every_alignment_and_odd_length() {
     let scratch = Scratch::new();
-    for &dtype in Dtype::ALL.iter().filter(|dtype| dtype.is_float() || [Dtype::I8, Dtype::Bool].contains(dtype)) {
+    for dtype in WIDE.into_iter().chain(float8()).chain([Dtype::I8, Dtype::Bool]) {
         let (a_load, a_tile) = (16 / dtype.size(), (32 << 10) / dtype.size());
         let bytes = match dtype.size() {
             1 => wave(2 * a_tile).map(|value| (value * 126.0) as i8 as u8).collect(),
@@ -81,7 +85,7 @@ fn every_dtype_agrees_at_every_alignment_and_odd_length() {
 #[test]
 fn every_bit_pattern_of_the_narrow_dtypes_agrees() {
     let scratch = Scratch::new();
-    for &dtype in Dtype::ALL.iter().filter(|dtype| dtype.is_float8()) {
+    for dtype in float8() {
         let runs = (0..256).map(|first| (first, 1)).chain([(0, 256)]);
         write_runs(&scratch, dtype, &Vec::from_iter(0..=u8::MAX), runs);
         assert_ne!(assert_agrees(&scratch, "a.pth").last().unwrap()["nan"], 0, "{dtype}");

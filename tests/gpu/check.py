@@ -1,0 +1,84 @@
+"""The whole check on a machine with a GPU. It needs PyTorch, transformers, peft and a C compiler, and no network.
+
+    python tests/gpu/check.py AUDIT [AUDIT...] [--only scan,replay] [--out results.json]
+
+Give a binary built with `--features cuda`, and perhaps the default build too. Scans and plugins are checked on each.
+With --rehearse it needs no GPU: kernels run on the stand-in driver, replay and PyTorch on the CPU, and all at a small
+size. The figures of a rehearsal mean nothing.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+import replays
+import scans
+import speed
+from machine import ROOT, Machine, Result
+
+Part = Callable[[Machine], Iterator[Result]]
+
+# Each with the seconds after which its commands are stopped. They add up to less than eight minutes.
+PARTS: dict[str, tuple[Part, int]] = {
+    "scan": (scans.agreement, 35),
+    "plugin": (scans.plugins, 15),
+    "replay": (replays.agreement, 100),
+    "pytorch": (replays.against_pytorch, 60),
+    "kernel-speed": (speed.kernel, 15),
+    "scan-speed": (speed.scan, 75),
+    "replay-speed": (speed.replay, 100),
+    "sanitizer": (scans.sanitizer, 70),
+}
+
+
+def run_part(name: str, machine: Machine) -> Iterator[Result]:
+    """One part's failure does not keep the others from running."""
+    part, seconds = PARTS[name]
+    machine.deadline = time.monotonic() + seconds * (20 if machine.rehearses else 1)
+    try:
+        yield from part(machine)
+    except Exception as error:
+        traceback.print_exc()
+        yield Result("FAILED", name, f"{type(error).__name__}: {error}"[:300])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("binaries", nargs="+", type=Path, metavar="AUDIT")
+    parser.add_argument("--only", default=",".join(PARTS), help="some of %(default)s")
+    parser.add_argument("--device", type=int, default=0, metavar="N")
+    parser.add_argument("--out", type=Path, help="write the results here as JSON")
+    parser.add_argument("--rehearse", action="store_true")
+    options = parser.parse_args()
+    if unknown := set(options.only.split(",")) - set(PARTS):
+        parser.error(f"there is no part named {', '.join(unknown)}")
+
+    results, start = [], time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        machine = Machine([binary.resolve() for binary in options.binaries], Path(folder), options.device)
+        if options.rehearse:
+            subprocess.run([ROOT / "tests/gpu/stand-in/build", machine.scratch / "driver"], check=True)
+            machine.rehearse_on(machine.scratch / "driver")
+        for name in options.only.split(","):
+            for result in run_part(name, machine):
+                print(f"[{time.monotonic() - start:3.0f} s] {result}", flush=True)
+                results.append(result)
+                if options.out:
+                    options.out.write_text(json.dumps([asdict(result) for result in results], indent=1))
+
+    unmet = [result for result in results if result.status not in ("ok", "rehearsed")]
+    print(f"\n{len(results) - len(unmet)} of {len(results)} passed in {time.monotonic() - start:.0f} s")
+    for result in unmet:
+        print(result)
+    return int(bool(unmet))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
