@@ -35,7 +35,7 @@ def test_a_replay_shows_every_part(show):
     assert page.inner_text("h1") == "The run breaks, and a fix is confirmed"
     assert page.locator("#fixes .badge").all_inner_texts()[-1] == "confirmed"
     assert "".join(page.locator("#tokens p:not(.legend) .supervised").all_text_contents()).startswith(" The ")
-    for part in ["#replay .stem", "#layers .heat i", "#magnitudes .bar"]:
+    for part in ["#replay circle", "#layers .heat i", "#magnitudes .bar"]:
         assert page.locator(part).last.bounding_box()["height"] > 0, part
 
 

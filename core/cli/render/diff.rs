@@ -1,3 +1,5 @@
+use std::collections::{BTreeMap, BTreeSet};
+
 use ckpt_audit_engine::{Diff, Difference, Status, Version};
 use ckpt_audit_sdk::Role;
 use ckpt_audit_sdk::text::{count, fold_names, grouped, list, number, percent};
@@ -12,7 +14,7 @@ pub fn report(diff: &Diff) -> String {
     if diff.tensors.iter().all(|tensor| tensor.status == Status::Unchanged) && diff.skipped.is_empty() {
         return prose([format!("No difference in {}.", count(diff.tensors.len(), "tensor"))]);
     }
-    let moved = diff.tensors.iter().filter(|tensor| tensor.changed.is_some_and(|changed| changed > 0));
+    let moved = diff.tensors.iter().filter(|tensor| tensor.changed > Some(0) && !is_lost(tensor));
     // Moments and counters change by their whole size in a few steps, and would crowd out the weights.
     let (weights, others) = moved.partition(|tensor| tensor.role == Role::Weight.name());
     let mut sections = vec![
@@ -25,13 +27,37 @@ pub fn report(diff: &Diff) -> String {
     sections.join("\n")
 }
 
-fn label(tensor: &Difference) -> String {
+/// For optimizer state, its kind and its parameter.
+fn parts(tensor: &Difference) -> (Option<&str>, &str) {
     match &tensor.parameter {
-        Some(parameter) if !tensor.name.ends_with(parameter) => {
-            format!("{} of {parameter}", tensor.name.rsplit('/').next().unwrap_or_default())
-        }
-        _ => tensor.name.clone(),
+        Some(parameter) if !tensor.name.ends_with(parameter) => (tensor.name.rsplit('/').next(), parameter),
+        _ => (None, &tensor.name),
     }
+}
+
+fn label(tensor: &Difference) -> String {
+    let (kind, name) = parts(tensor);
+    kind.map_or(name.to_owned(), |kind| format!("{kind} of {name}"))
+}
+
+/// `h.{0..1}.weight; exp_avg, exp_avg_sq of h.{0..1}.weight`.
+fn names(tensors: &[&Difference]) -> String {
+    let mut by_kind = BTreeMap::<_, BTreeSet<_>>::new();
+    tensors
+        .iter()
+        .map(|tensor| parts(tensor))
+        .for_each(|(kind, name)| _ = by_kind.entry(kind).or_default().insert(name));
+    let by_kind: Vec<_> = by_kind.into_iter().collect();
+    let alike = by_kind.chunk_by(|a, b| a.0.is_some() && a.1 == b.1).map(|alike| match alike[0].0 {
+        Some(_) => format!("{} of {}", list(alike.iter().filter_map(|(kind, _)| *kind), 4), fold_names(&alike[0].1)),
+        None => fold_names(&alike[0].1),
+    });
+    alike.collect::<Vec<_>>().join("; ")
+}
+
+/// Whether no element of it is finite on both sides, so that it has moved by no amount.
+fn is_lost(tensor: &Difference) -> bool {
+    tensor.distance.is_none() && has_turned_non_finite(tensor)
 }
 
 fn has_turned_non_finite(tensor: &Difference) -> bool {
@@ -41,7 +67,6 @@ fn has_turned_non_finite(tensor: &Difference) -> bool {
 
 fn overview(diff: &Diff) -> String {
     let of = |status| diff.tensors.iter().filter(|tensor| tensor.status == status).collect::<Vec<_>>();
-    let names = |tensors: &[&Difference]| fold_names(tensors.iter().map(|tensor| label(tensor)));
     let rows = [
         ("non-finite", Color::Red, diff.tensors.iter().filter(|it| has_turned_non_finite(it)).collect(), None),
         ("added", Color::Green, of(Status::Added), None),

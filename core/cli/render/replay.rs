@@ -47,8 +47,12 @@ fn assumptions(replayed: &Replayed, run: &Run) -> String {
     finish(table, 1)
 }
 
+pub fn loss(value: f64) -> String {
+    if value.abs() < 1e4 { format!("{value:.4}") } else { number(value) }
+}
+
 fn steps(run: &Run) -> String {
-    let loss = |loss: f64| if loss.abs() < 1e4 { format!("loss {loss:.4}") } else { format!("loss {}", number(loss)) };
+    let loss = |value| format!("loss {}", loss(value));
     let mut table = table();
     for (index, step) in run.steps.iter().enumerate() {
         let norm = format!("gradient norm {}", number(step.grad_norm.0));

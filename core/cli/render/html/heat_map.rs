@@ -61,7 +61,7 @@ pub fn draw(group: &Group) -> Markup {
             @if !rest.is_empty() { li { (shades.paint(Cell::of(rest.iter().copied()))) (count(rest.len(), "more tensor")) } }
         }
         p.legend {
-            (number(10f64.powf(shades.0))) i.ramp {} (number(10f64.powf(shades.1)))
+            @if shaded(group).next().is_some() { (number(10f64.powf(shades.0))) i.ramp {} (number(10f64.powf(shades.1))) }
             i.zero {} "all zero" i.huge {} "beyond float16" i.broken {} "NaN or infinite"
         }
     }
@@ -75,6 +75,11 @@ fn fold(kind: &str) -> String {
 
 fn badness((_, stats): Named) -> f64 {
     if stats.non_finite() > 0 { f64::INFINITY } else { stats.max_abs() }
+}
+
+/// The magnitudes that get a shade. What is beyond float16 has its own colour, or it would leave every other cell pale.
+fn shaded(group: &Group) -> impl Iterator<Item = f64> {
+    group.tensors.iter().map(badness).filter(|peak| *peak > 0.0 && *peak <= FLOAT16_MAX)
 }
 
 fn grid(name: &str, stack: Stack, shades: &Shades) -> Markup {
@@ -114,9 +119,8 @@ impl<'a> Cell<'a> {
 }
 
 impl Shades {
-    /// What is beyond float16 has its own colour, and would otherwise leave every other cell pale.
     fn of(group: &Group) -> Self {
-        let peaks = group.tensors.iter().map(badness).filter(|peak| *peak > 0.0 && *peak <= FLOAT16_MAX);
+        let peaks = shaded(group);
         let (low, high) =
             peaks.map(f64::log10).map(|it| (it, it)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or_default();
         Self(low.min(high - 1.0), high)

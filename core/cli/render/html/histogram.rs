@@ -15,6 +15,9 @@ pub fn draw(title: &str, histogram: &Histogram) -> Markup {
         (power, histogram.count(first..=last))
     };
     let bars: Vec<_> = (LOWEST..=HIGHEST).map(bar).filter(|(_, values)| *values > 0).collect();
+    if bars.is_empty() {
+        return html! { figure { h3 { (title) } figcaption { (caption(histogram)) } } };
+    }
     let plot = Plot {
         x: Axis::logarithmic([LOWEST, HIGHEST + 1].map(|power| 2f64.powi(power))),
         y: Axis::counts(bars.iter().map(|(_, values)| *values).max().unwrap_or(1)),

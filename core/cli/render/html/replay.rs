@@ -3,8 +3,8 @@ use ckpt_audit_engine::replayed::{Magnitude, Phase, Run, Verdict};
 use ckpt_audit_sdk::text::{bytes, number, percent};
 use maud::{Markup, html};
 
-use super::plot::{Axis, BOTTOM, FLOAT16_LEAST_NORMAL, FLOAT16_MAX, Plot};
-use crate::render::replay::{breaks, conclusion, outcome};
+use super::plot::{Axis, FLOAT16_LEAST_NORMAL, FLOAT16_MAX, Plot};
+use crate::render::replay::{breaks, conclusion, loss, outcome};
 
 /// The page's class and headline.
 pub fn verdict(replayed: &Replayed) -> (&'static str, &'static str) {
@@ -36,14 +36,16 @@ pub fn section(replayed: &Replayed) -> Markup {
                 tr { th.figure { "step" } th.figure { "loss" } th.figure { "gradient norm" } th {} }
                 @for (index, step) in run.steps.iter().enumerate() {
                     tr {
-                        td.figure { (index) } td.figure { (number(step.loss.0)) } td.figure { (number(step.grad_norm.0)) }
+                        td.figure { (index) } td.figure { (loss(step.loss.0)) } td.figure { (number(step.grad_norm.0)) }
                         td { (outcome(index, step, run.first_non_finite.as_ref())) }
                     }
                 }
             }
             .plots { (ranges(run, Phase::Forward, "Outputs, forward")) (ranges(run, Phase::Backward, "Gradients, backward")) }
             @if !(replayed.fixes.is_empty() && replayed.untried.is_empty()) { (fixes(replayed)) }
-            @for line in conclusion(replayed, run) { p { (line) } }
+            @for line in conclusion(replayed, run) {
+                @if let Some(item) = line.strip_prefix("- ") { ul { li { (item) } } } @else { p { (line) } }
+            }
         }
     }
 }
@@ -75,11 +77,10 @@ fn ranges(run: &Run, phase: Phase, title: &str) -> Markup {
         x: Axis::linear([0.0, seen.len() as f64 + 1.0]),
         y: Axis::logarithmic(seen.iter().map(|seen| seen.peak.0).chain([FLOAT16_LEAST_NORMAL, 4.0 * FLOAT16_MAX])),
     };
-    let width = ((plot.x(1.0) - plot.x(0.0)) * 0.7).clamp(0.7, 8.0);
+    let radius = if seen.len() > 150 { 1.8 } else { 3.0 };
     let marks = html! {
         @for (at, seen) in seen.iter().enumerate() {
-            @let x = plot.x(at as f64 + 1.0);
-            line.stem.outside[height(seen) > FLOAT16_MAX] x1=(x) x2=(x) y1=(BOTTOM) y2=(plot.y(height(seen))) stroke-width=(format!("{width:.1}")) {
+            circle.outside[height(seen) > FLOAT16_MAX] cx=(plot.x(at as f64 + 1.0)) cy=(plot.y(height(seen))) r=(radius) {
                 title { (seen.site) " " (seen.what) ": " (number(seen.peak.0)) " in " (seen.dtype) }
             }
         }

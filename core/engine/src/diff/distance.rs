@@ -24,6 +24,7 @@ pub(super) struct Moved {
     squared_change: f64,
     squared_before: f64,
     pub largest: f64,
+    pub has_finite_pair: bool,
     /// Before and after.
     pub non_finite: [u64; 2],
 }
@@ -116,6 +117,7 @@ impl Moved {
         if !change.is_finite() {
             return self.add_each(before, after);
         }
+        self.has_finite_pair |= !old_lanes.is_empty();
         self.squared_change += change;
         self.squared_before += norm;
         self.changed += changed as u64;
@@ -129,6 +131,7 @@ impl Moved {
             self.non_finite[0] += u64::from(!old.is_finite());
             self.non_finite[1] += u64::from(!new.is_finite());
             if old.is_finite() && new.is_finite() {
+                self.has_finite_pair = true;
                 self.squared_change += (new - old) * (new - old);
                 self.squared_before += old * old;
                 self.largest = self.largest.max((new - old).abs().min(f64::MAX));

@@ -146,6 +146,7 @@ fn difference(pair: [Option<&Tensor>; 2], sides: &[Side; 2], distance: Option<Di
     });
     let mut latest = [1, 0].into_iter().filter_map(|side| Some((pair[side]?, &sides[side].tables)));
     let Some((tensor, tables)) = latest.next() else { return Difference::default() };
+    let measured = moved.filter(|moved| moved.has_finite_pair);
     Difference {
         name: tensor.name.clone(),
         status,
@@ -154,8 +155,8 @@ fn difference(pair: [Option<&Tensor>; 2], sides: &[Side; 2], distance: Option<Di
         before,
         after,
         changed: distance.as_ref().map(|distance| distance.changed),
-        distance: moved.map(|moved| moved.distance()),
-        relative: moved.and_then(|moved| moved.relative()),
-        max_change: moved.map(|moved| moved.largest),
+        distance: measured.map(|moved| moved.distance()),
+        relative: measured.and_then(|moved| moved.relative()),
+        max_change: measured.map(|moved| moved.largest),
     }
 }
