@@ -40,7 +40,7 @@ fn what_cannot_be_checked_is_named() {
     let mut case = Case::new([good(), TestRow::default().field("image", "a.png")]);
     case.is_quiet();
     assert!(case.run().skipped[0].1.contains("row 2"));
-    case.tables.data = None;
+    case.rest = Default::default();
     assert_eq!(case.run().skipped, [(String::new(), "no --data".to_owned())]);
 }
 

@@ -59,3 +59,14 @@ fn the_c_example_finds_long_rows_and_its_change_cures_them() {
     scratch.json(&format!("{line} --data a.jsonl --set max_length=3")).finds(&[]);
     scratch.json(&format!("{line} --set max_length=2")).finds(&[]).says("no --data");
 }
+
+#[test]
+fn a_loaded_plugin_gets_its_options_and_can_be_required() {
+    let scratch = Scratch::new();
+    let library = compile(&scratch, HEADER, PROBE, &[]);
+    scratch.write("a.jsonl", "{\"input_ids\": [1]}").write("audit.toml", "[rules.\"probe/totals\"]\nlimit = 9");
+    let line = format!("@tiny-llama --data a.jsonl --no-builtin --plugin {library}");
+    let ran = scratch.json(&line);
+    assert_eq!(ran.spares("said quietly").list("findings")[0]["evidence"]["limit"], 9.0);
+    scratch.json(&format!("{line} --require probe/idle")).fails("said quietly");
+}
