@@ -134,3 +134,11 @@ fn what_cannot_be_understood_is_said() {
         .says("a.sh:1: --lr is only known when the file runs");
     assert!(!scratch.path("ran").exists());
 }
+
+#[test]
+fn arguments_that_a_script_passes_on_are_no_values() {
+    for extra in ["\"$@\"", "$*", "\"${@:2}\"", "$EXTRA_ARGS", "${EXTRA[@]} $MORE"] {
+        reads("a.sh", &format!("python train.py --lr 2e-5 {extra}"), "lr=0.00002@1");
+    }
+    reads("a.sh", "python train.py --bf16 \"$@\"", "autocast=bfloat16@1");
+}

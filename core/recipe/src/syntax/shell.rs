@@ -51,7 +51,7 @@ fn add_command(words: &[Word], document: &mut Document) {
                         .take_while(|next| !is_flag(next) && !is_program(next) && !next.text.contains('='))
                         .count(),
                 );
-                let value = match values {
+                let value = match without_extra_flags(&word.text, values) {
                     [] => Node::leaf(word.line, true),
                     [only] => Node::leaf(word.line, only.text.as_str()),
                     _ => Node::list(word.line, values.iter().map(|value| Node::leaf(0, value.text.as_str()))),
@@ -72,6 +72,15 @@ fn add_command(words: &[Word], document: &mut Document) {
             Some(negated) => (format!("--{negated}"), Node::leaf(word.line, false)),
             None => (key.to_owned(), value),
         });
+    }
+}
+
+/// In `--lr 2e-5 $EXTRA` the unknown word holds more flags. Only after a flag that takes a list may it be a value.
+fn without_extra_flags<'a>(flag: &str, values: &'a [Word]) -> &'a [Word] {
+    let takes_list = flag.contains("betas") || flag.contains("target");
+    match values {
+        [_, rest @ ..] if !takes_list && rest.iter().all(|word| word.text == COMPUTED) => &values[..1],
+        _ => values,
     }
 }
 
@@ -242,6 +251,7 @@ impl Script<'_> {
         let line = self.line;
         let inside = match self.chars.peek() {
             Some(&open @ ('{' | '(')) => self.bracketed(open, if open == '{' { '}' } else { ')' }),
+            Some('@' | '*') => self.next().into_iter().collect(),
             _ => self.take_while(|c| c.is_ascii_alphanumeric() || c == '_'),
         };
         let inside =
@@ -250,6 +260,8 @@ impl Script<'_> {
             inside.split_at(inside.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(inside.len()));
         let fallback = rest.trim_start_matches(':').strip_prefix(['-', '=']);
         let words = match (self.variables.get(name), fallback) {
+            // The script's own arguments, passed on. It is read as if it was given none.
+            _ if inside.starts_with(['@', '*']) => Vec::new(),
             (Some(words), _) if fallback.is_some() || matches!(rest, "" | "[@]" | "[*]") => words.clone(),
             (None, Some(fallback)) => fallback
                 .trim_matches(['"', '\''])
