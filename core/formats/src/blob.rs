@@ -12,6 +12,7 @@ use std::time::SystemTime;
 use flate2::read::DeflateDecoder;
 
 use crate::Fault;
+use crate::latin1::{Latin1Index, Latin1Reader};
 
 pub(crate) fn changed() -> io::Error {
     io::Error::other("the file changed while it was being read; wait for its writer to finish, then run again")
@@ -91,6 +92,11 @@ pub enum Encoding {
     },
     /// Bytes that were part of a pickle.
     Memory(Arc<[u8]>),
+    /// The bytes of a string in a pickle, from `start` on.
+    Latin1 {
+        index: Arc<Latin1Index>,
+        start: u64,
+    },
 }
 
 /// The bytes behind one or more tensors, or a zip entry that only has a checksum to verify.
@@ -105,12 +111,32 @@ pub struct Blob {
 }
 
 impl Blob {
+    pub(crate) fn new(len: u64, encoding: Encoding) -> Self {
+        Self { name: String::new(), len, encoding, crc: None }
+    }
+
     pub fn plain(start: u64, len: u64) -> Self {
-        Self { name: String::new(), len, encoding: Encoding::Plain { start }, crc: None }
+        Self::new(len, Encoding::Plain { start })
     }
 
     pub fn memory(bytes: Arc<[u8]>) -> Self {
-        Self { name: String::new(), len: bytes.len() as u64, encoding: Encoding::Memory(bytes), crc: None }
+        Self::new(bytes.len() as u64, Encoding::Memory(bytes))
+    }
+
+    /// A range inside a blob that is seekable.
+    pub(crate) fn slice(&self, offset: u64, len: u64) -> Self {
+        let encoding = match &self.encoding {
+            Encoding::Plain { start } => Encoding::Plain { start: start + offset },
+            Encoding::Memory(bytes) => Encoding::Memory(bytes[offset as usize..][..len as usize].into()),
+            Encoding::Latin1 { index, start } => Encoding::Latin1 { index: index.clone(), start: start + offset },
+            Encoding::Deflated { .. } => unreachable!("a compressed blob has no slices"),
+        };
+        Self::new(len, encoding)
+    }
+
+    /// How many of its bytes are held in memory.
+    pub(crate) fn held(&self) -> u64 {
+        if let Encoding::Memory(_) = self.encoding { self.len } else { 0 }
     }
 
     /// Whether any part of it can be read without reading what comes before.
@@ -125,11 +151,12 @@ pub struct BlobReader<'a> {
     blob: &'a Blob,
     /// The decoder, and how far it has come.
     inflating: Option<(DeflateDecoder<Section>, u64)>,
+    latin1: Latin1Reader,
 }
 
 impl<'a> BlobReader<'a> {
     pub fn new(file: &OpenFile, blob: &'a Blob) -> Self {
-        Self { file: file.clone(), blob, inflating: None }
+        Self { file: file.clone(), blob, inflating: None, latin1: Latin1Reader::default() }
     }
 
     /// Fills `out` from a range inside the blob.
@@ -137,6 +164,7 @@ impl<'a> BlobReader<'a> {
         match &self.blob.encoding {
             Encoding::Plain { start } => self.file.read_at(start + offset, out)?,
             Encoding::Memory(bytes) => out.copy_from_slice(&bytes[offset as usize..][..out.len()]),
+            Encoding::Latin1 { index, start } => self.latin1.read_at(&self.file, index, start + offset, out)?,
             Encoding::Deflated { stored } => {
                 let resumed = self.inflating.take().filter(|(_, position)| *position <= offset);
                 let (mut decoder, position) =

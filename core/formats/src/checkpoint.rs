@@ -15,6 +15,8 @@ pub enum Format {
     TorchLegacy,
     Pickle,
     Json,
+    Npy,
+    Npz,
 }
 
 impl Format {
@@ -26,6 +28,8 @@ impl Format {
             Self::TorchLegacy => "pytorch-legacy",
             Self::Pickle => "pickle",
             Self::Json => "json",
+            Self::Npy => "npy",
+            Self::Npz => "npz",
         }
     }
 
@@ -45,6 +49,8 @@ pub struct Checkpoint {
     pub tensors: Vec<StoredTensor>,
     pub blobs: Vec<Blob>,
     pub observations: Vec<Observation>,
+    /// What the file holds that is sound and was not read, each as a clause.
+    pub unread: Vec<String>,
     modified: Option<SystemTime>,
 }
 
@@ -134,6 +140,16 @@ impl View {
             strides[dim - 1] = strides[dim].saturating_mul(shape[dim].max(1));
         }
         Self { blob, offset: 0, strides, big_endian: false }
+    }
+
+    /// In C's order, or in Fortran's.
+    pub(crate) fn dense(blob: usize, shape: &[u64], fortran_order: bool) -> Self {
+        if !fortran_order {
+            return Self::row_major(blob, shape);
+        }
+        let mut view = Self::row_major(blob, &shape.iter().rev().copied().collect::<Vec<_>>());
+        view.strides.reverse();
+        view
     }
 
     /// How many elements lie from its first to its last, inclusive.

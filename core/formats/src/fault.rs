@@ -28,6 +28,11 @@ impl Fault {
     pub(crate) fn truncated(missing: u64, detail: impl Into<String>) -> Self {
         Self::Truncated { missing, detail: detail.into() }
     }
+
+    /// Inside a file that is whole, what breaks off was not cut by a failed save or download.
+    pub(crate) fn within_whole(self) -> Self {
+        if let Self::Truncated { detail, .. } = self { Self::Malformed(detail) } else { self }
+    }
 }
 
 impl From<Fault> for Observation {

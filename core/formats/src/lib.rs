@@ -9,8 +9,11 @@ mod blob;
 mod checkpoint;
 mod elements;
 mod fault;
+mod foreign;
 pub mod json;
+mod latin1;
 pub mod limits;
+mod npy;
 mod paddle;
 mod pickle;
 mod roles;
@@ -19,13 +22,15 @@ pub mod shards;
 mod sniff;
 pub mod text;
 mod torch;
+mod zip;
 
 pub use blob::{Blob, BlobReader, Encoding, OpenFile};
 pub use checkpoint::{Checkpoint, Format, StoredTensor, View};
 pub use elements::ElementReader;
 pub use fault::Fault;
+pub use foreign::foreign_format;
 pub use roles::{SavedOptimizer, saved_optimizers};
-pub use sniff::foreign_format;
+pub use sniff::weights_in;
 
 use std::path::Path;
 
@@ -35,7 +40,8 @@ pub fn open(path: &Path) -> Checkpoint {
         checkpoint.format = sniff::format_of(file, path)?;
         match checkpoint.format {
             Format::Safetensors => safetensors::read(file, checkpoint),
-            Format::Torch => torch::read_archive(file, checkpoint),
+            Format::Npy => npy::read_npy(file, checkpoint),
+            Format::Torch => read_zip(file, checkpoint),
             _ => torch::read_pickles(file, checkpoint),
         }?;
         limits::check_work(checkpoint).inspect_err(|_| checkpoint.forget_contents())
@@ -43,4 +49,26 @@ pub fn open(path: &Path) -> Checkpoint {
     paddle::reinterpret(&mut checkpoint);
     roles::assign(&mut checkpoint);
     checkpoint
+}
+
+fn read_zip(file: &OpenFile, checkpoint: &mut Checkpoint) -> Result<(), Fault> {
+    if !zip::has_end_record(file, &(0..file.size))? {
+        let missing = torch::least_size(file).unwrap_or(0).saturating_sub(file.size);
+        return Err(Fault::truncated(missing, "the directory that ends every zip archive is absent"));
+    }
+    let entries = zip::entries(file, 0..file.size)?;
+    let root = torch::archive_root(&entries);
+    if root.is_none() && !entries.is_empty() && !entries.iter().any(|entry| entry.name.ends_with(".npy")) {
+        let other = || Fault::NotACheckpoint("a zip archive with no data.pkl in it".to_owned());
+        return Err(foreign::by_entries(&entries).map_or_else(other, foreign::not_read));
+    }
+    checkpoint.blobs = entries;
+    limits::check_work(checkpoint).inspect_err(|_| checkpoint.forget_contents())?;
+    match root {
+        Some(root) => torch::read_archive(file, &root, &mut pickle::Budget::default(), checkpoint),
+        None => {
+            checkpoint.format = Format::Npz;
+            npy::read_npz(file, checkpoint)
+        }
+    }
 }

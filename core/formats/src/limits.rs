@@ -5,6 +5,8 @@ use std::collections::HashSet;
 use crate::{Checkpoint, Fault};
 
 pub const SAFETENSORS_HEADER: u64 = 100_000_000;
+pub const NPY_HEADER: u64 = 1 << 20;
+/// Without the arrays that stay on disk.
 pub const PICKLE_STREAM: u64 = 256 << 20;
 pub const INTERPRETER_MEMORY: u64 = 512 << 20;
 pub const NESTING: usize = 256;

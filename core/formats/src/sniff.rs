@@ -2,44 +2,29 @@
 
 use std::path::Path;
 
-use crate::{Fault, Format, OpenFile};
+use crate::foreign::{self, not_read};
+use crate::{Fault, Format, OpenFile, npy};
 
-const FOREIGN_EXTENSIONS: &[(&str, &str)] = &[
-    ("gguf", "GGUF"),
-    ("ggml", "GGML"),
-    ("onnx", "ONNX"),
-    ("h5", "HDF5"),
-    ("hdf5", "HDF5"),
-    ("keras", "Keras"),
-    ("msgpack", "Flax msgpack"),
-    ("tflite", "TensorFlow Lite"),
-    ("pb", "TensorFlow protobuf"),
-    ("ot", "libtorch"),
-    ("mlmodel", "Core ML"),
-    ("nemo", "NeMo"),
-    ("npy", "NumPy"),
-    ("npz", "NumPy"),
-    ("distcp", "torch.distributed.checkpoint"),
-];
+const HEAD: u64 = 512;
 
-/// The format of weights that this name suggests, if it is one that is not read.
-pub fn foreign_format(path: &Path) -> Option<&'static str> {
-    let extension = path.extension()?;
-    FOREIGN_EXTENSIONS.iter().find(|(known, _)| extension.eq_ignore_ascii_case(known)).map(|(_, format)| *format)
+/// The format of the weights in a file whose name says nothing, and whether it is one that is read.
+pub fn weights_in(path: &Path) -> Option<(&'static str, bool)> {
+    let file = OpenFile::open(path).ok()?;
+    let head = file.bytes(0, HEAD).ok()?;
+    match format_of(&file, path) {
+        Ok(Format::Safetensors) => Some(("safetensors", true)),
+        Ok(Format::Torch) => head.windows(9).any(|name| name == b"/data.pkl").then_some(("PyTorch", true)),
+        _ => Some((foreign::by_first_bytes(&head)?, false)),
+    }
 }
 
-pub(crate) fn not_read(format: &str) -> Fault {
-    Fault::Refused(format!("it is in {format} format, which audit does not read; convert it to safetensors"))
-}
-
+/// Any zip archive is taken for PyTorch's, until its entries are known.
 pub(crate) fn format_of(file: &OpenFile, path: &Path) -> Result<Format, Fault> {
-    let head = file.bytes(0, 512)?;
+    let head = file.bytes(0, HEAD)?;
     match head[..] {
         [] => Err(Fault::truncated(0, "it is empty")),
-        [b'P', b'K', 3, 4, ..] if path.extension().is_some_and(|end| end == "distcp") => {
-            Err(not_read("torch.distributed.checkpoint"))
-        }
-        [b'P', b'K', 3, 4, ..] => Ok(Format::Torch),
+        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, 0, 0, 0, 0, 0, ..] => Ok(Format::Torch),
+        _ if head.starts_with(npy::MAGIC) => Ok(Format::Npy),
         // A header's length can begin with the bytes that begin a pickle, so this comes first.
         [_, _, _, _, _, 0, 0, 0, b'{', ..] | [_, _, _, _, _, _, _, _, b'{', b'"', ..] if !is_text(&head[..8]) => {
             Ok(Format::Safetensors)
@@ -60,9 +45,7 @@ fn is_text(bytes: &[u8]) -> bool {
 fn what_else(head: &[u8], path: &Path) -> Fault {
     let text = String::from_utf8_lossy(head).trim_start_matches('\u{feff}').trim_start().to_ascii_lowercase();
     let what = match head {
-        [b'G', b'G', b'U', b'F', ..] => return not_read("GGUF"),
-        [0x89, b'H', b'D', b'F', ..] => return not_read("HDF5"),
-        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => return not_read("NumPy"),
+        _ if let Some(format) = foreign::by_first_bytes(head) => return not_read(format),
         [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [0xfd, b'7', b'z', b'X', b'Z', ..] => {
             return Fault::Refused("it is a compressed stream; decompress it first".to_owned());
         }
@@ -74,11 +57,9 @@ fn what_else(head: &[u8], path: &Path) -> Fault {
         _ if text.starts_with("<?xml") => "an XML document",
         _ if is_text(head) && head.len() > 3 => "plain text",
         _ if head.len() < 10 => return Fault::truncated(0, "it ends before any header could"),
+        _ if let Some(format) = foreign::foreign_format(path) => return not_read(format),
         _ if head.iter().all(|&byte| byte == 0) => "blank: it begins with zeros where a header should be",
-        _ => match foreign_format(path) {
-            Some(format) => return not_read(format),
-            None => "in no known format",
-        },
+        _ => "in no known format",
     };
     Fault::NotACheckpoint(what.to_owned())
 }

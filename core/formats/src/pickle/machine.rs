@@ -1,13 +1,13 @@
 //! The pickle stack machine, protocols 0 to 5.
 
-use std::io::{self, BufRead};
-
-use super::{Id, Instance, Object, Pickle};
+use super::{Id, Input, Instance, Object, Pickle};
 use crate::{Fault, limits};
 
 /// Charged for every opcode: its object, its slots on the stack and in the memo, and vectors' spare room.
 const BYTES_PER_OPCODE: u64 = 48;
-const LONGEST_LINE: u64 = 1 << 20;
+const LONGEST_LINE: usize = 1 << 20;
+/// Longer runs of bytes are arrays, and stay on disk.
+const LONGEST_HELD: u64 = 4096;
 
 /// The memory that interpreting one file has cost, over all of its pickles.
 #[derive(Debug, Default)]
@@ -26,14 +26,12 @@ impl Budget {
     }
 }
 
-/// Parses one pickle from `input`, which has `available` bytes left, and gives its length.
-/// After a fault the pickle holds what came before it, which Python would have run.
-pub(crate) fn parse(input: &mut dyn BufRead, available: u64, budget: &mut Budget) -> (Pickle, Result<u64, Fault>) {
+/// Parses the next pickle of `input`. After a fault it holds what came before, which Python would have run.
+pub(crate) fn parse(input: &mut Input, budget: &mut Budget) -> (Pickle, Result<(), Fault>) {
     let mut machine = Machine {
         input,
-        available,
         budget,
-        position: 0,
+        held: 0,
         objects: vec![Object::None],
         stack: vec![],
         marks: vec![],
@@ -42,14 +40,14 @@ pub(crate) fn parse(input: &mut dyn BufRead, available: u64, budget: &mut Budget
     };
     let outcome = machine.run();
     let root = *outcome.as_ref().unwrap_or(&0);
-    (Pickle { objects: machine.objects, root }, outcome.map(|_| machine.position))
+    (Pickle { objects: machine.objects, root }, outcome.map(drop))
 }
 
-struct Machine<'a> {
-    input: &'a mut dyn BufRead,
-    available: u64,
+struct Machine<'a, 'blob> {
+    input: &'a mut Input<'blob>,
     budget: &'a mut Budget,
-    position: u64,
+    /// How much of the stream was read, and not left on disk.
+    held: u64,
     objects: Vec<Object>,
     stack: Vec<Id>,
     marks: Vec<usize>,
@@ -57,7 +55,7 @@ struct Machine<'a> {
     memoized: u64,
 }
 
-impl Machine<'_> {
+impl Machine<'_, '_> {
     fn run(&mut self) -> Result<Id, Fault> {
         loop {
             self.budget.charge(BYTES_PER_OPCODE)?;
@@ -93,13 +91,13 @@ impl Machine<'_> {
                 },
             },
             0x8c => text(self.counted::<1>()?),
-            b'X' => text(self.counted::<4>()?),
+            b'X' => self.string()?,
             0x8d => text(self.counted::<8>()?),
             b'V' => Object::Text(unescape(&self.line()?).into()),
             b'S' => Object::Text(unescape(self.line()?.trim_matches(['\'', '"'])).into()),
             b'C' | b'U' => Object::Bytes(self.counted::<1>()?.into()),
-            b'B' | b'T' => Object::Bytes(self.counted::<4>()?.into()),
-            0x8e | 0x96 => Object::Bytes(self.counted::<8>()?.into()),
+            b'B' | b'T' => self.bytes::<4>()?,
+            0x8e | 0x96 => self.bytes::<8>()?,
             b')' | b']' | 0x8f => Object::List(Vec::new()),
             b'}' => Object::Dict(Vec::new()),
             b't' | b'l' | 0x91 => Object::List(self.pop_to_mark()?),
@@ -260,11 +258,9 @@ impl Machine<'_> {
     }
 
     fn advance(&mut self, count: u64) -> Result<(), Fault> {
-        self.position = self.position.saturating_add(count);
-        if self.position > self.available {
-            return Err(Fault::truncated(self.position - self.available, "its pickle breaks off"));
-        }
-        if self.position > limits::PICKLE_STREAM {
+        self.input.require(count)?;
+        self.held = self.held.saturating_add(count);
+        if self.held > limits::PICKLE_STREAM {
             return Err(limits::exceeded("its pickle stream", limits::mebibytes(limits::PICKLE_STREAM)));
         }
         Ok(())
@@ -273,7 +269,7 @@ impl Machine<'_> {
     fn fixed<const N: usize>(&mut self) -> Result<[u8; N], Fault> {
         self.advance(N as u64)?;
         let mut bytes = [0; N];
-        self.input.read_exact(&mut bytes)?;
+        self.input.read(&mut bytes)?;
         Ok(bytes)
     }
 
@@ -283,29 +279,53 @@ impl Machine<'_> {
 
     /// Bytes that follow their own length, which takes `N` bytes.
     fn counted<const N: usize>(&mut self) -> Result<Vec<u8>, Fault> {
-        let count = self.unsigned::<N>()?;
+        self.unsigned::<N>().and_then(|count| self.take(count))
+    }
+
+    fn bytes<const N: usize>(&mut self) -> Result<Object, Fault> {
+        match self.unsigned::<N>()? {
+            count if count > LONGEST_HELD && self.input.can_skip() => {
+                Ok(Object::OnDisk(self.input.skip_bytes(count)?.into()))
+            }
+            count => Ok(Object::Bytes(self.take(count)?.into())),
+        }
+    }
+
+    /// Protocol 2 has no bytes, and writes a string for `_codecs.encode` to turn into them.
+    fn string(&mut self) -> Result<Object, Fault> {
+        let count = self.unsigned::<4>()?;
+        let before = self.stack.last().map(|&top| &self.objects[top as usize]);
+        let spells_bytes = matches!(before, Some(Object::Global(name)) if **name == *"_codecs.encode");
+        if spells_bytes && count > LONGEST_HELD && self.input.can_skip() {
+            return Ok(self.input.skip_latin1(count)?.map_or(Object::None, |blob| Object::OnDisk(blob.into())));
+        }
+        self.take(count).map(text)
+    }
+
+    fn take(&mut self, count: u64) -> Result<Vec<u8>, Fault> {
         self.advance(count)?;
         self.budget.charge(count)?;
         let mut bytes = vec![0; count as usize];
-        self.input.read_exact(&mut bytes)?;
+        self.input.read(&mut bytes)?;
         Ok(bytes)
     }
 
     fn line(&mut self) -> Result<String, Fault> {
         let mut line = Vec::new();
-        let count = io::Read::take(&mut *self.input, LONGEST_LINE).read_until(b'\n', &mut line)? as u64;
-        let is_whole = line.pop() == Some(b'\n');
-        self.advance(count + u64::from(!is_whole))?;
-        self.budget.charge(count)?;
-        if is_whole {
-            Ok(String::from_utf8_lossy(&line).into_owned())
-        } else {
-            Err(self.invalid("a line does not end"))
+        while line.len() < LONGEST_LINE {
+            match self.fixed()? {
+                [b'\n'] => {
+                    self.budget.charge(line.len() as u64)?;
+                    return Ok(String::from_utf8_lossy(&line).into_owned());
+                }
+                [byte] => line.push(byte),
+            }
         }
+        Err(self.invalid("a line does not end"))
     }
 
     fn invalid(&self, cause: &str) -> Fault {
-        Fault::malformed(format!("its pickle is invalid at byte {}: {cause}", self.position))
+        Fault::malformed(format!("its pickle is invalid at byte {}: {cause}", self.input.position()))
     }
 }
 

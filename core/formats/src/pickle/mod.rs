@@ -1,12 +1,16 @@
 //! Pickles as data. A call in the stream is recorded as an [`Instance`] and never made.
 
 mod globals;
+mod input;
 mod machine;
 
 use std::sync::Arc;
 
 pub(crate) use globals::observe_globals;
+pub(crate) use input::Input;
 pub(crate) use machine::{Budget, parse};
+
+use crate::Blob;
 
 /// An object's place in its [`Pickle`].
 pub(crate) type Id = u32;
@@ -19,6 +23,8 @@ pub(crate) enum Object {
     Float(f64),
     Text(Box<str>),
     Bytes(Arc<[u8]>),
+    /// Bytes that were left in the file.
+    OnDisk(Box<Blob>),
     /// A list, tuple or set.
     List(Vec<Id>),
     Dict(Vec<(Id, Id)>),
@@ -106,6 +112,15 @@ impl Pickle {
             }
             (_, Some(("builtins.bytes", []))) => Some(Arc::default()),
             _ => None,
+        }
+    }
+
+    /// Bytes of any length, wherever they are.
+    pub fn blob(&self, id: Id) -> Option<Blob> {
+        let spelled = if let Some(("_codecs.encode", [text, _])) = self.call(id) { *text } else { id };
+        match self.get(spelled) {
+            Object::OnDisk(blob) => Some(Blob::clone(blob)),
+            _ => self.bytes(id).map(Blob::memory),
         }
     }
 

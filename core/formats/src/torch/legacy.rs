@@ -2,25 +2,23 @@
 //! pickles (a magic number, a version, facts about the machine, the object, the storages' keys) and then each
 //! storage after its element count.
 
-use std::io::{BufRead, BufReader};
-
 use ckpt_audit_sdk::text::grouped;
 
 use super::storage::{Blobs, Storage};
-use super::{tree, unpickle};
-use crate::pickle::{Budget, Object, Pickle};
+use super::{read_plain, tree, unpickle};
+use crate::pickle::{Budget, Input, Object, Pickle};
 use crate::{Blob, Checkpoint, Fault, Format, OpenFile};
 
 const MAGIC: f64 = 0x1950_a86a_20f9_469c_fc6c_u128 as f64;
 const COUNT_BYTES: u64 = 8;
 
 pub(crate) fn read_pickles(file: &OpenFile, checkpoint: &mut Checkpoint) -> Result<(), Fault> {
-    let mut input = BufReader::with_capacity(1 << 16, file.section(0..file.size));
-    let mut budget = Budget::default();
-    let (first, length) = unpickle(&mut input, file.size, &mut budget, checkpoint)?;
+    let whole = Blob::plain(0, file.size);
+    let (mut input, mut budget) = (Input::new(file, &whole, 0), Budget::default());
+    let first = unpickle(&mut input, &mut budget, checkpoint)?;
     if !is_magic(&first) {
-        checkpoint.metadata = tree::build(&first, &Blobs::new(), false, "", &mut budget, checkpoint)?;
-        return match file.size - length {
+        checkpoint.metadata = read_plain(file, &first, "", &mut budget, checkpoint)?;
+        return match input.remaining() {
             0 => Ok(()),
             rest => Err(Fault::Refused(format!(
                 "{} bytes follow its pickle, in a layout that audit does not read",
@@ -30,7 +28,7 @@ pub(crate) fn read_pickles(file: &OpenFile, checkpoint: &mut Checkpoint) -> Resu
     }
 
     checkpoint.format = Format::TorchLegacy;
-    let Body { pickle, storages, end } = read_body(&mut input, length, file.size, &mut budget, checkpoint)?;
+    let Body { pickle, storages, end } = read_body(&mut input, &mut budget, checkpoint)?;
     let mut blobs = Blobs::new();
     for Placed { key, numel, start, len } in storages {
         let is_whole = start.saturating_add(len) <= file.size;
@@ -42,7 +40,8 @@ pub(crate) fn read_pickles(file: &OpenFile, checkpoint: &mut Checkpoint) -> Resu
         blobs.insert(key, is_whole.then_some(checkpoint.blobs.len()));
         checkpoint.blobs.extend(is_whole.then(|| Blob::plain(start, len)));
     }
-    checkpoint.metadata = tree::build(&pickle, &blobs, false, "", &mut budget, checkpoint)?;
+    let stores = tree::Stores { file, blobs: &blobs, big_endian: false };
+    checkpoint.metadata = tree::build(&pickle, stores, "", &mut budget, checkpoint)?;
     if end > file.size {
         return Err(Fault::truncated(end - file.size, "its pickle lists more data than follows"));
     }
@@ -67,21 +66,12 @@ pub(super) struct Placed {
     pub len: u64,
 }
 
-/// Reads the pickles after the magic number, which ended at `position`, and works out where the storages are.
-pub(super) fn read_body(
-    input: &mut dyn BufRead,
-    mut position: u64,
-    size: u64,
-    budget: &mut Budget,
-    checkpoint: &mut Checkpoint,
-) -> Result<Body, Fault> {
-    let mut next = || {
-        let (pickle, length) = unpickle(input, size - position, budget, checkpoint)?;
-        position += length;
-        Ok::<_, Fault>(pickle)
-    };
+/// Reads the pickles after the magic number, and works out where the storages are.
+pub(super) fn read_body(input: &mut Input, budget: &mut Budget, checkpoint: &mut Checkpoint) -> Result<Body, Fault> {
+    let mut next = || unpickle(input, budget, checkpoint);
     let (_version, _machine, pickle, keys) = (next()?, next()?, next()?, next()?);
 
+    let mut position = input.position();
     let by_key = Storage::all(&pickle);
     let mut storages = Vec::new();
     for &key in keys.list(keys.root) {

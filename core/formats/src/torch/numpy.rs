@@ -21,7 +21,7 @@ fn function(pickle: &Pickle, id: Id) -> Option<(&str, &[Id])> {
     Some((name.strip_prefix("numpy.")?.rsplit('.').next()?, args))
 }
 
-/// An array of numbers. Arrays of objects, strings and records are left to be read as any other instance.
+/// An array of numbers. Arrays of strings and records are left to be read as any other instance.
 pub(super) fn array(pickle: &Pickle, id: Id) -> Option<Array> {
     let (shape, dtype, fortran_order, data) = match function(pickle, id)? {
         ("_reconstruct", _) => {
@@ -33,6 +33,14 @@ pub(super) fn array(pickle: &Pickle, id: Id) -> Option<Array> {
     };
     let (dtype, big_endian) = element_type(pickle, *dtype)?;
     Some(Array { dtype, big_endian, shape: pickle.sizes(*shape)?, fortran_order, data: *data })
+}
+
+/// The items of an array of Python objects, and whether it is one item with no dimension.
+pub(super) fn objects(pickle: &Pickle, id: Id) -> Option<(&[Id], bool)> {
+    let ("_reconstruct", _) = function(pickle, id)? else { return None };
+    let [.., shape, _dtype, _fortran, items] = pickle.list(pickle.instance(id)?.state?) else { return None };
+    let Object::List(items) = pickle.get(*items) else { return None };
+    Some((items, items.len() == 1 && pickle.list(*shape).is_empty()))
 }
 
 pub(super) fn scalar(pickle: &Pickle, id: Id) -> Option<Value> {
@@ -54,23 +62,7 @@ pub(super) fn scalar(pickle: &Pickle, id: Id) -> Option<Value> {
 
 fn element_type(pickle: &Pickle, id: Id) -> Option<(Dtype, bool)> {
     let ("dtype", [code, ..]) = function(pickle, id)? else { return None };
-    let dtype = match pickle.text(*code)? {
-        "b1" => Dtype::Bool,
-        "u1" => Dtype::U8,
-        "u2" => Dtype::U16,
-        "u4" => Dtype::U32,
-        "u8" => Dtype::U64,
-        "i1" => Dtype::I8,
-        "i2" => Dtype::I16,
-        "i4" => Dtype::I32,
-        "i8" => Dtype::I64,
-        "f2" => Dtype::F16,
-        "f4" => Dtype::F32,
-        "f8" => Dtype::F64,
-        "c8" => Dtype::Complex64,
-        "c16" => Dtype::Complex128,
-        _ => return None,
-    };
+    let dtype = crate::npy::dtype_of(pickle.text(*code)?)?;
     let order = pickle.instance(id)?.state.and_then(|state| pickle.text(*pickle.list(state).get(1)?));
     Some((dtype, order == Some(">")))
 }

@@ -5,8 +5,8 @@ use ckpt_audit_sdk::{Dtype, Role, Value};
 use super::storage::Storage;
 use super::tree::Builder;
 use super::{legacy, numpy, unpickle};
-use crate::pickle::Id;
-use crate::{Blob, Fault, StoredTensor, View, checkpoint};
+use crate::pickle::{Id, Input};
+use crate::{Fault, StoredTensor, View, checkpoint};
 
 /// A storage, once found.
 #[derive(Clone, Copy)]
@@ -25,15 +25,18 @@ impl Builder<'_> {
             return self.numpy_array(array).map(Some);
         }
         if let Some(Located { blob, dtype, numel, offset }) = self.storage(id)? {
-            let view = blob.map(|blob| View { blob, offset, strides: vec![1], big_endian: self.big_endian });
+            let view = blob.map(|blob| View { blob, offset, strides: vec![1], big_endian: self.stores.big_endian });
             return self.add(dtype, vec![numel], view).map(Some);
         }
         match pickle.call(id) {
             // A subclass, or a tensor with attributes: the real call is among the arguments.
             Some((
                 "torch._tensor._rebuild_from_type_v2" | "torch._tensor._rebuild_from_type",
-                [function, _, args, _],
-            )) => self.rebuild(pickle.global(*function).unwrap_or_default(), pickle.list(*args)),
+                [function, _, args, state],
+            )) => match pickle.global(*function).unwrap_or_default() {
+                "torch._utils._rebuild_wrapper_subclass" => self.wrapper(*state).map(Some),
+                function => self.with_attributes(*state, |this| this.rebuild(function, pickle.list(*args))),
+            },
             Some((function, args)) => self.rebuild(function, args),
             None => Ok(None),
         }
@@ -53,12 +56,13 @@ impl Builder<'_> {
             ("qtensor", [storage, offset, shape, strides, scales, ..]) => {
                 let codes =
                     self.with_role(Role::PackedBits, |this| this.view(*storage, [*offset, *shape, *strides], None))?;
-                self.with_role(Role::QuantizationScale, |this| this.child("quantizer", *scales))?;
+                self.quantizer(*scales)?;
                 codes
             }
-            ("parameter" | "parameter_v2" | "parameter_with_state", [data, ..]) => {
-                self.with_role(self.role.unwrap_or(Role::Weight), |this| this.value(*data))?
+            ("parameter_v2" | "parameter_with_state", [data, _, _, state]) => {
+                return self.with_attributes(*state, |this| this.rebuild("torch._utils._rebuild_parameter", &[*data]));
             }
+            ("parameter", [data, ..]) => self.with_role(self.role.unwrap_or(Role::Weight), |this| this.value(*data))?,
             ("device_tensor_from_numpy" | "device_tensor_from_cpu_tensor" | "xla_tensor", [data, ..]) => {
                 self.value(*data)?
             }
@@ -95,7 +99,7 @@ impl Builder<'_> {
             (shape, strides) = (vec![storage.numel.saturating_sub(offset)], vec![1]);
         }
         let offset = offset.saturating_add(storage.offset);
-        let view = storage.blob.map(|blob| View { blob, offset, strides, big_endian: self.big_endian });
+        let view = storage.blob.map(|blob| View { blob, offset, strides, big_endian: self.stores.big_endian });
         self.add(dtype, shape, view)
     }
 
@@ -108,7 +112,7 @@ impl Builder<'_> {
             return Ok(self.embedded.get(&id).copied());
         }
         let Some(Storage { key, dtype, numel, offset }) = Storage::parse(self.pickle, id) else { return Ok(None) };
-        let blob = self.blobs.get(key).copied().unwrap_or_else(|| {
+        let blob = self.stores.blobs.get(key).copied().unwrap_or_else(|| {
             self.problem(self.invalid(&format!("is stored in {key:?}, which the file lacks")));
             None
         });
@@ -118,33 +122,30 @@ impl Builder<'_> {
     /// `pickle.dump` stores each storage as a whole file of the legacy format.
     fn embedded_storage(&mut self, bytes: Id) -> Result<Located, Fault> {
         let invalid = self.invalid("has an invalid embedded storage");
-        let Some(bytes) = self.pickle.bytes(bytes) else { return Err(invalid) };
-        self.budget.charge(bytes.len() as u64)?;
-        let (mut input, size) = (&bytes[..], bytes.len() as u64);
-        let (_magic, length) = unpickle(&mut input, size, self.budget, self.checkpoint)?;
-        let body = legacy::read_body(&mut input, length, size, self.budget, self.checkpoint)?;
-        let storage = Storage::parse(&body.pickle, body.pickle.root).filter(|_| body.end <= size);
+        let Some(blob) = self.pickle.blob(bytes) else { return Err(invalid) };
+        self.budget.charge(blob.held())?;
+        let mut input = Input::new(self.stores.file, &blob, 0);
+        let _magic = unpickle(&mut input, self.budget, self.checkpoint)?;
+        let body = legacy::read_body(&mut input, self.budget, self.checkpoint)?;
+        // The same bytes can be given to many calls, and those on disk cost no memory.
+        self.budget.charge(input.position())?;
+        let storage = Storage::parse(&body.pickle, body.pickle.root).filter(|_| body.end <= blob.len);
         let (Some(Storage { dtype, numel, offset, .. }), [placed]) = (storage, &body.storages[..]) else {
             return Err(invalid);
         };
-        self.checkpoint.blobs.push(Blob::memory(bytes[placed.start as usize..][..placed.len as usize].into()));
+        self.checkpoint.blobs.push(blob.slice(placed.start, placed.len));
         Ok(Located { blob: Some(self.checkpoint.blobs.len() - 1), dtype, numel, offset })
     }
 
     fn numpy_array(&mut self, array: numpy::Array) -> Result<Value, Fault> {
-        let bytes = self.pickle.bytes(array.data).ok_or_else(|| self.invalid("is an array with no data"))?;
-        self.budget.charge(bytes.len() as u64)?;
-        let blob = self.checkpoint.blobs.len();
-        self.checkpoint.blobs.push(Blob::memory(bytes));
-        let mut view = View::row_major(blob, &array.shape);
-        if array.fortran_order {
-            view = View::row_major(blob, &array.shape.iter().rev().copied().collect::<Vec<_>>());
-            view.strides.reverse();
-        }
+        let blob = self.pickle.blob(array.data).ok_or_else(|| self.invalid("is an array with no data"))?;
+        self.budget.charge(blob.held())?;
+        let view = View::dense(self.checkpoint.blobs.len(), &array.shape, array.fortran_order);
+        self.checkpoint.blobs.push(blob);
         self.add(array.dtype, array.shape, Some(View { big_endian: array.big_endian, ..view }))
     }
 
-    fn add(&mut self, dtype: Dtype, shape: Vec<u64>, mut view: Option<View>) -> Result<Value, Fault> {
+    pub(super) fn add(&mut self, dtype: Dtype, shape: Vec<u64>, mut view: Option<View>) -> Result<Value, Fault> {
         self.budget.charge((size_of::<StoredTensor>() + self.path.len() + 16 * shape.len()) as u64 * 4)?;
         if checkpoint::numel(&shape).is_none() || view.as_ref().is_some_and(|view| view.strides.len() != shape.len()) {
             return Err(self.invalid(&format!("has the impossible shape {shape:?}")));
@@ -164,7 +165,7 @@ impl Builder<'_> {
                 view = None;
             }
         }
-        let tensor = StoredTensor { name: self.name().to_owned(), dtype, shape, role: self.role, position: None, view };
+        let tensor = StoredTensor { name: self.name().to_owned(), dtype, shape, role: self.role, view, ..StoredTensor::default() };
         self.checkpoint.tensors.push(tensor);
         Ok(Value::Tensor(self.checkpoint.tensors.len() - 1))
     }

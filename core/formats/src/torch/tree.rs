@@ -4,21 +4,29 @@ use std::collections::{HashMap, HashSet};
 
 use ckpt_audit_sdk::{Role, Value};
 
+use super::modules::{is_module, is_scripted};
 use super::numpy;
 use super::storage::Blobs;
 use super::tensors::Located;
 use crate::pickle::{Budget, Id, Instance, Object, Pickle};
-use crate::{Checkpoint, Fault, limits};
+use crate::{Checkpoint, Fault, OpenFile, limits};
 
 /// Charged for every node. Shared containers are copied, and the plugins get copies of the tree.
-const BYTES_PER_NODE: u64 = 192;
+pub(super) const BYTES_PER_NODE: u64 = 192;
 
-type Entries = Vec<(String, Value)>;
+pub(super) type Entries = Vec<(String, Value)>;
+
+/// Where a pickle's storages are.
+#[derive(Clone, Copy)]
+pub(super) struct Stores<'a> {
+    pub file: &'a OpenFile,
+    pub blobs: &'a Blobs,
+    pub big_endian: bool,
+}
 
 pub(super) struct Builder<'a> {
     pub pickle: &'a Pickle,
-    pub blobs: &'a Blobs,
-    pub big_endian: bool,
+    pub stores: Stores<'a>,
     pub budget: &'a mut Budget,
     pub checkpoint: &'a mut Checkpoint,
     pub path: String,
@@ -34,8 +42,7 @@ pub(super) struct Builder<'a> {
 /// Adds the pickle's tensors to `checkpoint`, with names under `prefix`, and gives its metadata tree.
 pub(super) fn build(
     pickle: &Pickle,
-    blobs: &Blobs,
-    big_endian: bool,
+    stores: Stores,
     prefix: &str,
     budget: &mut Budget,
     checkpoint: &mut Checkpoint,
@@ -43,8 +50,7 @@ pub(super) fn build(
     let before = checkpoint.tensors.len();
     let mut builder = Builder {
         pickle,
-        blobs,
-        big_endian,
+        stores,
         budget,
         checkpoint,
         path: prefix.to_owned(),
@@ -75,10 +81,14 @@ impl<'a> Builder<'a> {
     }
 
     pub fn child(&mut self, key: &str, id: Id) -> Result<Value, Fault> {
+        self.under(key, |this| this.value(id))
+    }
+
+    pub fn under(&mut self, key: &str, build: impl FnOnce(&mut Self) -> Result<Value, Fault>) -> Result<Value, Fault> {
         self.budget.charge(key.len() as u64)?;
         let length = self.path.len();
         self.path.extend([if length > 0 { "/" } else { "" }, key]);
-        let value = self.value(id);
+        let value = build(self);
         self.path.truncate(length);
         value
     }
@@ -87,7 +97,7 @@ impl<'a> Builder<'a> {
         self.budget.charge(BYTES_PER_NODE)?;
         let pickle = self.pickle;
         match pickle.get(id) {
-            Object::None => Ok(Value::Null),
+            Object::None | Object::OnDisk(_) => Ok(Value::Null),
             Object::Bool(flag) => Ok(Value::Bool(*flag)),
             Object::Int(integer) => Ok(Value::Int(*integer)),
             Object::Float(number) => Ok(Value::Float(*number)),
@@ -118,7 +128,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Builds a container, unless it is inside itself.
-    fn enter(&mut self, id: Id, build: impl FnOnce(&mut Self) -> Result<Value, Fault>) -> Result<Value, Fault> {
+    pub fn enter(&mut self, id: Id, build: impl FnOnce(&mut Self) -> Result<Value, Fault>) -> Result<Value, Fault> {
         if self.closed[id as usize] {
             return Ok(Value::Null);
         }
@@ -178,6 +188,9 @@ impl<'a> Builder<'a> {
         let is_bare = instance.state.is_none() && instance.entries.is_empty() && instance.keywords.is_none();
         match (args, &instance.items[..]) {
             _ if let Some(scalar) = numpy::scalar(pickle, id) => return Ok(scalar),
+            _ if let Some((items, is_one)) = numpy::objects(pickle, id) => {
+                return if is_one { self.value(items[0]) } else { self.list(items) };
+            }
             // An enum member, a set, a path or a torch.Size is its argument; a named tuple is its arguments.
             ([only], []) if is_bare => return self.value(*only),
             (items @ [_, ..], []) | ([], items @ [_, ..]) if is_bare => return self.list(items),
@@ -188,8 +201,10 @@ impl<'a> Builder<'a> {
             class.map(|class| self.text(class)).transpose()?.map(|c| ("__class__".to_owned(), c)).into_iter().collect();
         built.extend(self.entries(&pickle.entries(id))?);
         let attributes = self.attributes(instance)?;
-        if attributes.iter().any(|&(name, _)| name == "_modules") {
+        if is_module(&attributes) {
             self.module("", &attributes, &mut built)?;
+        } else if is_scripted(class) {
+            self.scripted("", &attributes, &mut built)?;
         } else {
             // An EasyDict holds each entry again as an attribute, and a state dict's `_metadata` only has versions.
             let taken: HashSet<String> = built.iter().map(|(key, _)| key.clone()).collect();
@@ -210,8 +225,11 @@ impl<'a> Builder<'a> {
     }
 
     /// An instance's state by name. It is a dict, a dict and the slots, or whatever `__getstate__` chose.
-    fn attributes(&mut self, instance: &Instance) -> Result<Vec<(&'a str, Id)>, Fault> {
-        let Some(state) = instance.state else { return Ok(Vec::new()) };
+    pub fn attributes(&mut self, instance: &Instance) -> Result<Vec<(&'a str, Id)>, Fault> {
+        instance.state.map_or(Ok(Vec::new()), |state| self.named(state))
+    }
+
+    pub fn named(&mut self, state: Id) -> Result<Vec<(&'a str, Id)>, Fault> {
         let pickle = self.pickle;
         let parts = match pickle.list(state) {
             [dict, slots] => vec![*dict, *slots],
@@ -228,41 +246,5 @@ impl<'a> Builder<'a> {
             }
         }
         Ok(named)
-    }
-
-    /// Flattens a pickled `nn.Module`, so that its tensors have the names and order of its `state_dict()`.
-    fn module(&mut self, prefix: &str, attributes: &[(&'a str, Id)], built: &mut Entries) -> Result<(), Fault> {
-        let pickle = self.pickle;
-        let members = |table: &str| {
-            let found = attributes.iter().filter(|(name, _)| *name == table).flat_map(|&(_, id)| pickle.entries(id));
-            found.map(|(key, value)| (pickle.text(key).unwrap_or("?"), value)).collect::<Vec<_>>()
-        };
-        let plain = attributes.iter().filter(|(name, _)| !matches!(*name, "_parameters" | "_buffers" | "_modules"));
-        for (role, members) in [
-            (Role::Weight, members("_parameters")),
-            (Role::Buffer, members("_buffers")),
-            (Role::Other, plain.copied().collect()),
-        ] {
-            for (name, id) in members {
-                let key = format!("{prefix}{name}");
-                let value = self.with_role(role, |this| this.child(&key, id))?;
-                // Every module has a dozen empty tables of hooks.
-                if !value.is_null() && value != Value::Map(Vec::new()) {
-                    built.push((key, value));
-                }
-            }
-        }
-        for (name, id) in members("_modules") {
-            let key = format!("{prefix}{name}");
-            self.budget.charge(BYTES_PER_NODE + key.len() as u64)?;
-            let inner = pickle.instance(id).map(|instance| self.attributes(instance)).transpose()?.unwrap_or_default();
-            if inner.iter().any(|&(name, _)| name == "_modules") {
-                self.enter(id, |this| this.module(&format!("{key}."), &inner, built).map(|()| Value::Null))?;
-            } else {
-                let value = self.child(&key, id)?;
-                built.push((key, value));
-            }
-        }
-        Ok(())
     }
 }

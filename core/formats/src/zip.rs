@@ -1,0 +1,63 @@
+//! The entries of a zip archive, which may be one of many in its file.
+
+use std::io::BufReader;
+use std::ops::Range;
+
+use zip::read::{ArchiveOffset, Config};
+use zip::{CompressionMethod, ZipArchive};
+
+use crate::{Blob, Encoding, Fault, OpenFile};
+
+pub(crate) const LOCAL_HEADER: u64 = 30;
+pub(crate) const CENTRAL_HEADER: u64 = 46;
+pub(crate) const END_RECORD: u64 = 22;
+
+/// Without this check the zip crate searches the whole of a cut file, and may find a signature among the weights.
+pub(crate) fn has_end_record(file: &OpenFile, range: &Range<u64>) -> Result<bool, Fault> {
+    // Only an archive with a comment needs the longer read.
+    for reach in [END_RECORD, END_RECORD + u64::from(u16::MAX)] {
+        let reach = reach.min(range.end - range.start);
+        let tail = file.bytes(range.end - reach, reach)?;
+        if tail.windows(END_RECORD as usize).rev().any(|record| record.starts_with(b"PK\x05\x06\0\0\0\0")) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+pub(crate) fn entries(file: &OpenFile, range: Range<u64>) -> Result<Vec<Blob>, Fault> {
+    let invalid = |error| Fault::malformed(format!("its zip directory is damaged: {error}"));
+    let config = Config { archive_offset: ArchiveOffset::Known(0) };
+    // A small buffer, since most reads are of one local header.
+    let mut archive =
+        ZipArchive::with_config(config, BufReader::with_capacity(512, file.section(range.clone()))).map_err(invalid)?;
+    if archive.has_duplicate_names() {
+        return Err(Fault::malformed("two of its zip entries have the same name"));
+    }
+    let mut blobs = Vec::with_capacity(archive.len());
+    for index in 0..archive.len() {
+        let entry = archive.by_index_raw(index).map_err(invalid)?;
+        let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
+        let start = entry.data_start().unwrap_or(u64::MAX).saturating_add(range.start);
+        let Some(end) = start.checked_add(entry.compressed_size()).filter(|&end| end <= range.end) else {
+            return Err(Fault::malformed(format!("the zip entry {name} runs past the end of the file")));
+        };
+        let encoding = match entry.compression() {
+            _ if entry.encrypted() => return Err(Fault::Refused(format!("the zip entry {name} is encrypted"))),
+            CompressionMethod::STORE if entry.size() == entry.compressed_size() => Encoding::Plain { start },
+            CompressionMethod::STORE => return Err(Fault::malformed(format!("the zip entry {name} has two sizes"))),
+            CompressionMethod::DEFLATE => Encoding::Deflated { stored: start..end },
+            _ => {
+                return Err(Fault::malformed(format!(
+                    "the zip entry {name} has a compression that PyTorch and NumPy do not write"
+                )));
+            }
+        };
+        blobs.push(Blob { name, len: entry.size(), encoding, crc: Some(entry.crc32()) });
+    }
+    // `torch.serialization.set_crc32_options(False)` writes zeros.
+    if blobs.iter().all(|blob| blob.crc == Some(0)) {
+        blobs.iter_mut().for_each(|blob| blob.crc = None);
+    }
+    Ok(blobs)
+}
