@@ -3,6 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use ckpt_audit_formats::{Checkpoint, json};
+use ckpt_audit_sdk::Role;
 
 use crate::Request;
 use crate::discover::discover;
@@ -47,8 +48,11 @@ pub(crate) fn open_base(path: &Path) -> Result<Opened, String> {
     input.units.truncate(1);
     let first = open(&mut input).into_iter().next();
     let mut base = first.ok_or_else(|| format!("the base model {}", input.errors.join("; ")))?;
+    let has_state = |file: &Checkpoint| file.tensors.iter().any(|tensor| tensor.position.is_some());
+    let has_weights = |file: &Checkpoint| file.tensors.iter().any(|tensor| tensor.role == Some(Role::Weight));
+    let has_plain_model = base.files.iter().any(|file| has_weights(file) && !has_state(file));
     base.files.retain(|file| {
-        file.name() != "trainer_state.json" && file.tensors.iter().all(|tensor| tensor.position.is_none())
+        file.name() != "trainer_state.json" && (!has_state(file) || has_weights(file) && !has_plain_model)
     });
     Ok(base)
 }

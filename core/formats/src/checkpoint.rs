@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use ckpt_audit_sdk::{Dtype, Observation, Role, Value};
 
-use crate::{Blob, Fault, OpenFile};
+use crate::{Blob, Fault, OpenFile, Part};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {
@@ -17,6 +17,8 @@ pub enum Format {
     Json,
     Npy,
     Npz,
+    Zero,
+    Distributed,
 }
 
 impl Format {
@@ -30,16 +32,19 @@ impl Format {
             Self::Json => "json",
             Self::Npy => "npy",
             Self::Npz => "npz",
+            Self::Zero => "deepspeed-zero",
+            Self::Distributed => "pytorch-distributed",
         }
     }
 
     /// Whether tensors are listed in the order in which the program held them.
     pub fn keeps_order(self) -> bool {
-        self != Self::Safetensors
+        !matches!(self, Self::Safetensors | Self::Distributed)
     }
 }
 
-/// One file's structure. Tensor indices in `metadata` and `observations` count within this file.
+/// The structure of one file, or of a folder of rank files. Tensor indices in `metadata` and `observations` count
+/// within it.
 #[derive(Clone, Debug, Default)]
 pub struct Checkpoint {
     pub path: PathBuf,
@@ -51,6 +56,10 @@ pub struct Checkpoint {
     pub observations: Vec<Observation>,
     /// What the file holds that is sound and was not read, each as a clause.
     pub unread: Vec<String>,
+    /// The files that hold its tensors' parts. Their own tensors are those parts, and have no names.
+    pub rank_files: Vec<Checkpoint>,
+    /// For one of those: the rank that wrote it.
+    pub rank: Option<u64>,
     modified: Option<SystemTime>,
 }
 
@@ -65,6 +74,11 @@ impl Checkpoint {
             checkpoint.observe(fault);
         }
         checkpoint
+    }
+
+    pub(crate) fn of_folder(folder: &Path, format: Format) -> Self {
+        let path = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
+        Self { path: path.to_owned(), format, ..Self::default() }
     }
 
     /// Opens the file again, to read values.
@@ -85,7 +99,7 @@ impl Checkpoint {
     }
 
     pub fn is_damaged(&self) -> bool {
-        self.observations.iter().any(|seen| seen.kind.is_failure())
+        self.observations.iter().any(|seen| seen.kind.is_failure()) || self.rank_files.iter().any(Self::is_damaged)
     }
 
     pub(crate) fn forget_contents(&mut self) {
@@ -103,8 +117,10 @@ pub struct StoredTensor {
     pub role: Option<Role>,
     /// For optimizer state: its parameter's position in the optimizer.
     pub position: Option<u64>,
-    /// Always within its blob. `None` when the file does not hold the values.
+    /// Always within its blob. `None` when the file does not hold the values, or holds them in parts.
     pub view: Option<View>,
+    /// Those of its parts that were found in the rank files.
+    pub parts: Vec<Part>,
 }
 
 impl StoredTensor {

@@ -1,24 +1,77 @@
+use crate::parts::Placement;
 use crate::{BlobReader, Checkpoint, Fault, StoredTensor, View};
 
 /// How much of a blob is read at once to serve a strided view.
 const WINDOW: u64 = 1 << 20;
 
-/// Reads any range of one tensor's elements in row-major order, whatever its strides.
-pub struct ElementReader<'a> {
+/// Reads any range of one tensor's elements in row-major order, whatever its strides and however many files it is in.
+pub struct ElementReader<'a>(Source<'a>);
+
+enum Source<'a> {
+    View(Box<ViewReader<'a>>),
+    Parts(&'a Checkpoint, &'a StoredTensor),
+}
+
+impl<'a> ElementReader<'a> {
+    pub fn new(checkpoint: &'a Checkpoint, tensor: &'a StoredTensor) -> Result<Self, Fault> {
+        Ok(Self(match &tensor.view {
+            Some(view) => {
+                let blob = BlobReader::new(&checkpoint.reopen()?, &checkpoint.blobs[view.blob]);
+                Source::View(Box::new(ViewReader { tensor, view, blob }))
+            }
+            None if checkpoint.has_all_parts(tensor) => Source::Parts(checkpoint, tensor),
+            None => return Err(Fault::Refused(format!("the file does not hold the values of {}", tensor.name))),
+        }))
+    }
+
+    /// Fills `out` with whole little-endian elements from `first` on, which must all exist.
+    pub fn read(&mut self, first: u64, out: &mut [u8]) -> Result<(), Fault> {
+        match &mut self.0 {
+            Source::View(reader) => reader.read(first, out),
+            Source::Parts(checkpoint, tensor) => read_parts(checkpoint, tensor, first, out),
+        }
+    }
+}
+
+/// A rank file is open only while it is read, since a job can have more ranks than a process may have open files.
+fn read_parts(checkpoint: &Checkpoint, tensor: &StoredTensor, first: u64, out: &mut [u8]) -> Result<(), Fault> {
+    let (size, flat) = (tensor.dtype.size(), [tensor.numel()]);
+    let mut held = Vec::new();
+    for part in &tensor.parts {
+        let fragment = checkpoint.fragment(part);
+        let placement = Placement::new(&tensor.shape, &flat, part, fragment);
+        let (elements, run) = (placement.within(first..first + (out.len() / size) as u64), placement.run());
+        if elements.is_empty() {
+            continue;
+        }
+        let mut reader = ElementReader::new(&checkpoint.rank_files[part.file], fragment)?;
+        let length = (elements.end - elements.start) as usize * size;
+        let slot = |element: u64| (placement.index_of(element) - first) as usize * size;
+        if elements.start / run == (elements.end - 1) / run {
+            reader.read(elements.start, &mut out[slot(elements.start)..][..length])?;
+            continue;
+        }
+        held.resize(length, 0);
+        reader.read(elements.start, &mut held)?;
+        let (mut element, mut rest) = (elements.start, &held[..]);
+        while !rest.is_empty() {
+            let count = (run - element % run).min(elements.end - element);
+            let (now, later) = rest.split_at(count as usize * size);
+            out[slot(element)..][..now.len()].copy_from_slice(now);
+            (element, rest) = (element + count, later);
+        }
+    }
+    Ok(())
+}
+
+struct ViewReader<'a> {
     tensor: &'a StoredTensor,
     view: &'a View,
     blob: BlobReader<'a>,
 }
 
-impl<'a> ElementReader<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, tensor: &'a StoredTensor) -> Result<Self, Fault> {
-        let absent = || Fault::Refused(format!("the file does not hold the values of {}", tensor.name));
-        let view = tensor.view.as_ref().ok_or_else(absent)?;
-        Ok(Self { tensor, view, blob: BlobReader::new(&checkpoint.reopen()?, &checkpoint.blobs[view.blob]) })
-    }
-
-    /// Fills `out` with whole little-endian elements from `first` on, which must all exist.
-    pub fn read(&mut self, first: u64, out: &mut [u8]) -> Result<(), Fault> {
+impl ViewReader<'_> {
+    fn read(&mut self, first: u64, out: &mut [u8]) -> Result<(), Fault> {
         let (shape, size) = (&self.tensor.shape, self.tensor.dtype.size());
         let row_major = View::row_major(0, shape).strides;
         if out.is_empty() {

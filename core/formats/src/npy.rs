@@ -54,7 +54,7 @@ fn read_array(
         if !code.starts_with(['U', 'S', 'M', 'm']) {
             checkpoint.unread.push(format!("{name} has the NumPy dtype {descr}, which is not read"));
         }
-        return Ok(Value::Null);
+        return Ok(Value::map([("__dtype__", descr.into())]));
     };
 
     let size = dtype.size() as u64;

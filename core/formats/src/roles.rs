@@ -1,10 +1,10 @@
 //! What each tensor is for, from the structure around it and from the names that libraries use.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use ckpt_audit_sdk::{Dtype, Role, Value};
 
-use crate::{Checkpoint, StoredTensor};
+use crate::{Checkpoint, StoredTensor, quantized};
 
 const BOOKKEEPING: &[&str] = &[
     "loss", "losses", "best", "score", "scores", "metric", "metrics", "acc", "accuracy", "ppl", "rng", "step", "epoch",
@@ -47,33 +47,33 @@ pub(crate) fn assign(checkpoint: &mut Checkpoint) {
         }
     }
 
-    let packed: HashSet<String> =
-        tensors.iter().filter_map(|tensor| Some(tensor.name.split_once(".quant_state")?.0.to_owned())).collect();
     let stem =
         file_name.split('.').next().unwrap_or_default().trim_end_matches(|c: char| c == '_' || c.is_ascii_digit());
     let is_bookkeeping = ["rng_state", "random_states", "scheduler", "scaler", "training_args"].contains(&stem);
     for tensor in tensors {
         let role = match tensor.role {
-            _ if packed.contains(&tensor.name) || tensor.dtype == Dtype::F4E2M1FnX2 => Role::PackedBits,
+            _ if tensor.dtype == Dtype::F4E2M1FnX2 => Role::PackedBits,
             Some(role) => role,
             None if is_bookkeeping => Role::Other,
             None => role_by_name(tensor),
         };
         tensor.role = Some(role);
     }
+    quantized::pair_codes_and_scales(std::slice::from_mut(checkpoint));
 }
 
-fn last_word(name: &str) -> &str {
+pub(crate) fn last_word(name: &str) -> &str {
     name.rsplit(['/', '.']).next().unwrap_or(name)
 }
 
 fn optimizer_role(word: &str, dtype: Dtype) -> Option<Role> {
     Some(match word {
         "state1" | "state2" if !dtype.is_float() => Role::PackedBits,
+        "codes" => Role::PackedBits,
         "exp_avg" | "momentum_buffer" | "grad_avg" | "state1" => Role::FirstMoment,
         "exp_avg_sq" | "max_exp_avg_sq" | "exp_avg_sq_row" | "exp_avg_sq_col" | "exp_avg_var" | "square_avg"
         | "state2" | "row_var" | "col_var" | "variance" | "sum" | "acc_delta" | "exp_inf" => Role::SecondMoment,
-        "qmap1" | "qmap2" | "absmax1" | "absmax2" => Role::QuantizationScale,
+        "qmap1" | "qmap2" | "absmax1" | "absmax2" | "qmap" | "scale" => Role::QuantizationScale,
         "master_param" | "master_weight" | "fp32_param" => Role::MasterCopy,
         _ => return None,
     })
@@ -90,9 +90,17 @@ fn role_by_name(tensor: &StoredTensor) -> Role {
     {
         return role;
     }
+    // Megatron puts the kind of state before its parameter's name.
+    if let Some((_, rest)) = name.split_once("optimizer.state.")
+        && let Some(role) = rest.split_once('.').and_then(|(kind, _)| optimizer_role(kind, tensor.dtype))
+    {
+        return role;
+    }
     if inside(&[
         "single_partition_of_fp32_groups",
         "fp32_flat_groups",
+        "fp32_groups_flat",
+        "fp32_groups",
         "fp32_from_fp16_params",
         "master_params",
         "master_weights",
@@ -103,10 +111,7 @@ fn role_by_name(tensor: &StoredTensor) -> Role {
         return Role::Gradient;
     }
     match word {
-        "qweight" | "qzeros" | "weight_packed" => Role::PackedBits,
-        "scb" | "absmax" | "quant_map" | "nested_absmax" | "nested_quant_map" | "scales" | "weight_scale"
-        | "weight_scale_inv" | "input_scale" => Role::QuantizationScale,
-        "weight" if matches!(tensor.dtype, Dtype::I8 | Dtype::U8) => Role::PackedBits,
+        _ if let Some(role) = quantized::role_by_word(word, tensor.dtype) => role,
         _ if inside(&[
             "callbacks",
             "loops",

@@ -36,23 +36,30 @@ impl<'a> ShardName<'a> {
     }
 }
 
-/// The tensors that an index promises, by the name of their file.
-fn promises(index: &Checkpoint) -> BTreeMap<&str, Vec<&str>> {
+/// The tensors that an index promises, by the name of their file, which is an error if it leaves the folder.
+fn promises(index: &Checkpoint) -> BTreeMap<Result<String, &str>, Vec<&str>> {
     let mut promised: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (tensor, file) in index.metadata.get("weight_map").entries() {
-        promised.entry(file.as_str().unwrap_or_default()).or_default().push(tensor.as_str());
+        let name = file.as_str().unwrap_or_default();
+        promised.entry(inside(name).ok_or(name)).or_default().push(tensor.as_str());
     }
     promised
 }
 
-fn stays_inside(name: &str) -> bool {
-    !name.is_empty()
-        && Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+/// The one spelling of a path that stays inside its folder, so that no file is read twice under two names.
+pub(crate) fn inside(name: &str) -> Option<String> {
+    let parts = Path::new(name).components().filter(|part| *part != Component::CurDir);
+    let parts = parts.map(|part| if let Component::Normal(part) = part { part.to_str() } else { None });
+    Some(parts.collect::<Option<Vec<_>>>()?.join("/")).filter(|name| !name.is_empty())
+}
+
+pub(crate) fn escapes(name: &str) -> Fault {
+    Fault::malformed(format!("it names {name:?}, which is not a file inside its folder"))
 }
 
 /// The files that an index names inside its own folder.
 pub fn named_by(index: &Checkpoint) -> Vec<String> {
-    promises(index).into_keys().filter(|name| stays_inside(name)).map(str::to_owned).collect()
+    promises(index).into_keys().flatten().collect()
 }
 
 /// Notes on `index` each way in which `shards`, the files that exist, differ from it.
@@ -63,18 +70,22 @@ pub fn compare_with_index(index: &mut Checkpoint, shards: &[Checkpoint]) {
         seen.push(Fault::malformed("it has no weight_map").into());
     }
     for (name, tensors) in promised {
-        if !stays_inside(name) {
-            seen.push(Fault::malformed(format!("it names {name:?}, which is not a file inside its folder")).into());
-            continue;
-        }
+        let name = match &name {
+            Ok(name) => name,
+            Err(outside) => {
+                seen.push(escapes(outside).into());
+                continue;
+            }
+        };
         let path = index.path.with_file_name(name);
         match shards.iter().find(|shard| shard.path == path) {
             None => seen.push(missing(name, tensors.len() as u64)),
             Some(shard) if shard.is_damaged() => {}
             Some(shard) => {
-                let held: HashSet<_> = shard.tensors.iter().map(|tensor| tensor.name.as_str()).collect();
                 // Non-tensor entries, and tensors stored in parts, are keys of the shard too.
-                let absent: Vec<_> = tensors.iter().filter(|t| !held.contains(**t) && !shard.metadata.has(t)).collect();
+                let keys = shard.metadata.entries().iter().map(|(key, _)| key.as_str());
+                let held: HashSet<_> = shard.tensors.iter().map(|tensor| tensor.name.as_str()).chain(keys).collect();
+                let absent: Vec<_> = tensors.iter().filter(|tensor| !held.contains(**tensor)).collect();
                 if !absent.is_empty() {
                     let (how_many, names) = (count(absent.len(), "tensor"), fold_names(absent));
                     seen.push(Fault::malformed(format!("it lists {how_many} that {name} lacks: {names}")).into());
@@ -102,7 +113,7 @@ pub fn compare_with_names(shards: &mut [Checkpoint]) {
     }
 }
 
-fn missing(name: &str, tensors: u64) -> Observation {
+pub(crate) fn missing(name: &str, tensors: u64) -> Observation {
     let mut seen = Observation::default();
     (seen.kind, seen.subject, seen.amount) = (Observed::MissingShard, name.to_owned(), tensors);
     seen.detail = format!("{name} is missing");

@@ -11,7 +11,7 @@ mod fit;
 
 use std::collections::{HashMap, HashSet};
 
-use ckpt_audit_formats::{Checkpoint, SavedOptimizer, saved_optimizers};
+use ckpt_audit_formats::{Checkpoint, SavedOptimizer, paddle, saved_optimizers};
 use ckpt_audit_sdk::{Role, Tensor, Value};
 
 use fit::Slot;
@@ -26,6 +26,7 @@ pub fn link(files: &[Checkpoint], tensors: &mut [Tensor], config: &Value) {
         first += file.tensors.len();
     }
     let mut links = gradient_links(tensors);
+    links.extend(paddle::parameters_of_state(files));
     for (file_index, file) in files.iter().enumerate() {
         let mut models = None;
         for optimizer in saved_optimizers(&file.metadata) {
@@ -99,16 +100,21 @@ fn state_tensors<'a>(state: &Value, of_file: &'a [Tensor]) -> Vec<&'a Tensor> {
     found
 }
 
-/// An optimizer that was given `named_parameters()` saves the names.
+/// An optimizer that was given `named_parameters()` saves the names, and a distributed one has them for positions.
 fn by_saved_names(optimizer: &SavedOptimizer, models: &[Model]) -> Option<Vec<Option<usize>>> {
-    let names: Vec<_> = optimizer.groups.iter().flat_map(|group| group.get("param_names").items()).collect();
-    if names.len() != optimizer.states.iter().map(Vec::len).sum::<usize>() {
-        return None;
-    }
-    the_only(models.iter().filter_map(|model| {
+    let count = optimizer.states.iter().map(Vec::len).sum::<usize>();
+    let names = ["param_names", "params"].iter().find_map(|key| {
+        let names = optimizer.groups.iter().flat_map(|group| group.get(key).items()).map(Value::as_str);
+        names.collect::<Option<Vec<_>>>().filter(|names| names.len() == count)
+    })?;
+    // Model-parallel ranks have the same names, each in a container of its own.
+    let outer = optimizer.path.rsplit_once('/').map(|(outer, _)| format!("{outer}/"));
+    let is_beside = |model: &&Model| outer.as_ref().is_some_and(|outer| model.parameters[0].name.starts_with(outer));
+    let in_model = |model: &Model| {
         let by_key: HashMap<_, _> = model.parameters.iter().map(|tensor| (tensor.key(), tensor.index)).collect();
-        names.iter().map(|name| by_key.get(name.as_str()?).map(|&index| Some(index))).collect()
-    }))
+        names.iter().map(|name| by_key.get(name).map(|&index| Some(index))).collect()
+    };
+    the_only(models.iter().filter(is_beside).filter_map(in_model)).or_else(|| the_only(models.iter().filter_map(in_model)))
 }
 
 fn by_order(states: &[Vec<Vec<&Tensor>>], models: &[Model]) -> Option<Vec<Option<usize>>> {

@@ -1,0 +1,95 @@
+//! Groups the files of one folder into checkpoints.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+
+use ckpt_audit_formats::shards::{self, ShardName, is_index_name};
+use ckpt_audit_formats::{RankSet, Stack, json};
+
+use super::names::{COMPANION_STEMS, MODEL_STEMS, has_stem, name};
+use super::{Candidate, Expectation, Unit};
+
+/// What Megatron and Lightning save inside a distributed checkpoint's folder, beside its chunks.
+const BESIDE_CHUNKS: &[&str] = &["common.pt", "meta.pt"];
+
+/// Takes the rank files out of one folder's candidates.
+pub(super) fn take_rank_sets(folder: &Path, candidates: &mut Vec<Candidate>, is_whole_folder: bool) -> Vec<RankSet> {
+    let take = |stack: Stack| {
+        let files: Vec<_> =
+            candidates.extract_if(.., |file| Stack::of(&file.path) == Some(stack)).map(|file| file.path).collect();
+        (!files.is_empty()).then(|| RankSet { stack, folder: folder.to_owned(), files, is_whole_folder })
+    };
+    [Stack::DeepSpeed, Stack::Distributed].into_iter().filter_map(take).collect()
+}
+
+/// Groups one folder's candidates. Its training state goes with the model that a library would load from it.
+pub(super) fn group(folder: &Path, candidates: Vec<Candidate>, rank_sets: Vec<RankSet>, is_whole_folder: bool) -> Vec<Unit> {
+    let unit = |label: &Path| Unit { label: label.to_owned(), folder: folder.to_owned(), ..Unit::default() };
+    let (indexes, files): (Vec<_>, Vec<_>) = candidates.into_iter().partition(|file| is_index_name(&name(&file.path)));
+    let is_companion = |file: &Candidate| {
+        has_stem(&file.path, COMPANION_STEMS).is_some()
+            || !rank_sets.is_empty() && BESIDE_CHUNKS.contains(&name(&file.path).as_str())
+    };
+    let (companions, mut weights): (Vec<_>, Vec<_>) = files.into_iter().partition(is_companion);
+
+    let mut units = Vec::new();
+    for index in indexes {
+        let index = json::open(&index.path);
+        let named: HashSet<_> = shards::named_by(&index).into_iter().collect();
+        weights.retain(|file| !named.contains(&name(&file.path)));
+        let empty = unit(&index.path);
+        units.push(Unit { index: Some(index), ..empty });
+    }
+    let has_index = !units.is_empty();
+    let mut families = BTreeMap::new();
+    for file in weights {
+        let family = ShardName::parse(&name(&file.path)).map(|shard| shard.family());
+        let place = family.clone().map_or(units.len(), |family| *families.entry(family).or_insert(units.len()));
+        if place == units.len() {
+            units.push(Unit { is_shard_set: family.is_some() && is_whole_folder && !has_index, ..unit(&file.path) });
+        }
+        units[place].files.push(file);
+    }
+
+    let preference = |unit: &Unit| {
+        (has_stem(&unit.label, MODEL_STEMS).unwrap_or(usize::MAX), !name(&unit.label).contains("safetensors"))
+    };
+    units.sort_by_key(preference);
+    // Beside several models with names of their own, nothing says whose state it is.
+    let has_owner = units.len() == 1 && rank_sets.is_empty()
+        || units.first().is_some_and(|first| has_stem(&first.label, MODEL_STEMS).is_some());
+    if !has_owner && !rank_sets.is_empty() {
+        units.insert(0, unit(if folder.as_os_str().is_empty() { Path::new(".") } else { folder }));
+    } else if !has_owner && (!companions.is_empty() || is_whole_folder && folder.join("trainer_state.json").is_file()) {
+        units.insert(0, unit(companions.first().map_or(folder, |first| &first.path)));
+    }
+    let count = units.len();
+    if let Some(first) = units.first_mut() {
+        first.files.extend(companions);
+        first.rank_sets = rank_sets;
+        if is_whole_folder {
+            first.files.extend(sidecar(folder, "trainer_state.json", Expectation::Checkpoint));
+        }
+        if is_whole_folder && count == 1 {
+            first.label = folder.to_owned();
+        }
+    }
+    for unit in &mut units {
+        let main = unit.index.as_ref().map(|index| &index.path).or(unit.files.first().map(|file| &file.path));
+        let stem = has_stem(main.unwrap_or(&unit.label), MODEL_STEMS);
+        let expectation = if stem.is_some() { Expectation::Checkpoint } else { Expectation::Possible };
+        // A folder of rank files has no config of its own, but the run's is often one level up.
+        let above = || folder.parent().filter(|_| !unit.rank_sets.is_empty() && stem.is_none());
+        let config = sidecar(folder, "config.json", expectation).or_else(|| sidecar(above()?, "config.json", expectation));
+        unit.files.extend(config);
+        if stem == Some(0) || count == 1 && is_whole_folder {
+            unit.files.extend(sidecar(folder, "adapter_config.json", Expectation::Checkpoint));
+        }
+    }
+    units
+}
+
+fn sidecar(folder: &Path, name: &str, expectation: Expectation) -> Option<Candidate> {
+    Some(Candidate { path: folder.join(name), expectation }).filter(|file| file.path.is_file())
+}
+

@@ -1,0 +1,99 @@
+//! Sorts the files under some paths into checkpoints, by their names.
+
+mod group;
+mod names;
+mod walk;
+
+use std::path::{Path, PathBuf};
+
+use ckpt_audit_formats::shards::is_index_name;
+use ckpt_audit_formats::{Checkpoint, RankSet};
+
+use group::{group, take_rank_sets};
+pub(crate) use names::is_save_folder;
+use names::{TEXT_EXTENSIONS, expectation_of, extension, name};
+use walk::walk;
+
+/// One checkpoint: a model's weights, with the state and settings saved beside them.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Unit {
+    /// What to call it: its file, or its folder.
+    pub label: PathBuf,
+    pub folder: PathBuf,
+    /// The shard index, which names more files.
+    pub index: Option<Checkpoint>,
+    pub rank_sets: Vec<RankSet>,
+    pub files: Vec<Candidate>,
+    /// Whether a folder held these as shards, so that all of them should be there.
+    pub is_shard_set: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Candidate {
+    pub path: PathBuf,
+    pub expectation: Expectation,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Expectation {
+    /// Its name says that it is part of a checkpoint, so other content is damage.
+    Checkpoint,
+    /// The user named it, and its name says nothing.
+    Named,
+    /// It was found in a folder, and may be something else.
+    Possible,
+}
+
+/// The checkpoints under one folder, or among the files named from one folder.
+#[derive(Debug, Default)]
+pub(crate) struct Input {
+    pub path: PathBuf,
+    pub units: Vec<Unit>,
+    /// Weights that are not read, each with the reason.
+    pub passed_over: Vec<String>,
+    pub errors: Vec<String>,
+}
+
+pub(crate) fn discover(paths: &[PathBuf]) -> Vec<Input> {
+    let mut inputs: Vec<(Input, Vec<PathBuf>)> = Vec::new();
+    for path in paths {
+        let mut input = Input { path: path.clone(), ..Input::default() };
+        match path.metadata() {
+            Err(error) => input.errors.push(format!("{}: {error}; check the path", path.display())),
+            Ok(metadata) if metadata.is_dir() => walk(&mut input),
+            Ok(_) => {
+                match inputs
+                    .iter_mut()
+                    .find(|(_, named)| named.first().is_some_and(|first| first.parent() == path.parent()))
+                {
+                    Some((_, named)) if named.contains(path) => {}
+                    Some((_, named)) => named.push(path.clone()),
+                    None => inputs.push((input, vec![path.clone()])),
+                }
+                continue;
+            }
+        }
+        inputs.push((input, Vec::new()));
+    }
+    for (input, named) in inputs.iter_mut().filter(|(_, named)| !named.is_empty()) {
+        let has_checkpoint = named.iter().any(|path| expectation_of(path) == Some(Expectation::Checkpoint));
+        let is_sidecar = |path: &Path| {
+            let is_text = TEXT_EXTENSIONS.contains(&extension(path).as_str()) || name(path) == "latest";
+            has_checkpoint && is_text && !is_index_name(&name(path))
+        };
+        let candidate = |path: &PathBuf| {
+            let expectation = expectation_of(path).filter(|known| *known == Expectation::Checkpoint);
+            Candidate { path: path.clone(), expectation: expectation.unwrap_or(Expectation::Named) }
+        };
+        let mut candidates = named.iter().filter(|path| !is_sidecar(path)).map(candidate).collect();
+        let folder = named[0].parent().unwrap_or(Path::new(""));
+        let rank_sets = take_rank_sets(folder, &mut candidates, false);
+        input.units = group(folder, candidates, rank_sets, false);
+        if let ([only], [unit]) = (&named[..], &mut input.units[..])
+            && !unit.rank_sets.is_empty()
+        {
+            unit.label.clone_from(only);
+        }
+    }
+    inputs.into_iter().map(|(input, _)| input).collect()
+}

@@ -1,0 +1,130 @@
+//! Scans checkpoints, and lays them out as the tables that plugins see.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use ckpt_audit_formats::Checkpoint;
+use ckpt_audit_scan::{Kernel, scan, workload};
+use ckpt_audit_sdk::abi::Tables;
+use ckpt_audit_sdk::{File, Origin, Part, Stats, Tensor, Value};
+
+use crate::Progress;
+
+/// Files with their statistics.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Scanned {
+    pub files: Vec<Checkpoint>,
+    stats: Vec<Vec<Option<Stats>>>,
+    /// For each file, those of the fragments in each of its rank files.
+    fragment_stats: Vec<Vec<Vec<Option<Stats>>>>,
+}
+
+impl Scanned {
+    pub fn new(mut files: Vec<Checkpoint>, label: &Path, kernel: Kernel, progress: &dyn Progress) -> Self {
+        // Rank files are scanned as files of their own, and then go back to their checkpoints.
+        let counts: Vec<_> = files.iter().map(|file| file.rank_files.len()).collect();
+        let rank_files: Vec<_> = files.iter_mut().flat_map(|file| std::mem::take(&mut file.rank_files)).collect();
+        files.extend(rank_files);
+        progress.start(&format!("scanning {}", label.display()), files.iter().map(workload).sum());
+        let mut stats = scan(&mut files, kernel, &|bytes| progress.advance(bytes));
+        let mut ranks = files.split_off(counts.len()).into_iter().zip(stats.split_off(counts.len()));
+        let mut fragment_stats = Vec::new();
+        for ((file, stats), count) in files.iter_mut().zip(&mut stats).zip(counts) {
+            let of_fragments: Vec<_>;
+            (file.rank_files, of_fragments) = ranks.by_ref().take(count).unzip();
+            if count > 0 {
+                *stats = file.join_stats(&of_fragments);
+            }
+            fragment_stats.push(of_fragments);
+        }
+        Self { files, stats, fragment_stats }
+    }
+
+    pub fn config(&self) -> Option<&Value> {
+        self.files.iter().find(|file| file.name() == "config.json").map(|file| &file.metadata)
+    }
+
+    /// The tables of a subject and, after it, its base. The recipe and the data are left for the caller.
+    pub fn tables(&self, base: Option<&Self>) -> Tables {
+        let mut tables = Tables::default();
+        self.add_to(&mut tables, Origin::Subject);
+        let config = self.config().or(base.and_then(Self::config)).unwrap_or(&Value::Null);
+        ckpt_audit_layout::link(&self.files, &mut tables.tensors, config);
+        base.into_iter().for_each(|base| base.add_to(&mut tables, Origin::Base));
+        let mut first = 0;
+        for (scanned, origin) in [(self, Origin::Subject)].into_iter().chain(base.map(|base| (base, Origin::Base))) {
+            for (checkpoint, stats) in scanned.files.iter().zip(&scanned.fragment_stats) {
+                add_rank_files(&mut tables, checkpoint, stats, first, origin);
+                first += checkpoint.tensors.len();
+            }
+        }
+        let observations = tables.files.iter_mut().flat_map(|file| &mut file.observations);
+        observations.enumerate().for_each(|(id, seen)| seen.id = id);
+        tables
+    }
+
+    fn add_to(&self, tables: &mut Tables, origin: Origin) {
+        for (checkpoint, stats) in self.files.iter().zip(&self.stats) {
+            let first = tables.tensors.len();
+            let mut file = file_row(checkpoint, tables.files.len(), origin);
+            renumber(&mut file.metadata, first);
+            file.observations.iter_mut().flat_map(|seen| &mut seen.tensors).for_each(|index| *index += first);
+            for (stored, stats) in checkpoint.tensors.iter().zip(stats) {
+                let mut tensor = Tensor::default();
+                (tensor.index, tensor.file, tensor.origin) = (tables.tensors.len(), file.index, origin);
+                (tensor.name, tensor.dtype, tensor.shape) = (stored.name.clone(), stored.dtype, stored.shape.clone());
+                (tensor.role, tensor.position, tensor.stats) =
+                    (stored.role.unwrap_or_default(), stored.position, *stats);
+                tables.tensors.push(tensor);
+            }
+            tables.files.push(file);
+        }
+    }
+}
+
+fn file_row(checkpoint: &Checkpoint, index: usize, origin: Origin) -> File {
+    let mut file = File::default();
+    (file.index, file.origin, file.size) = (index, origin, checkpoint.size);
+    (file.path, file.format) = (checkpoint.path.display().to_string(), checkpoint.format.name().to_owned());
+    (file.metadata, file.observations) = (checkpoint.metadata.clone(), checkpoint.observations.clone());
+    let mut blobs = checkpoint.rank_files.iter().chain([checkpoint]).flat_map(|file| &file.blobs);
+    file.has_checksums = blobs.any(|blob| blob.crc.is_some());
+    file
+}
+
+/// Adds a row for each rank file of a checkpoint whose tensors begin at `first`, and gives those their parts.
+/// The rows come after all others, so that a tensor's file is also its checkpoint's place in [`Scanned::files`].
+fn add_rank_files(tables: &mut Tables, whole: &Checkpoint, stats: &[Vec<Option<Stats>>], first: usize, origin: Origin) {
+    let first_file = tables.files.len();
+    let mut owners = HashMap::new();
+    for (stored, tensor) in whole.tensors.iter().zip(&mut tables.tensors[first..]) {
+        for stored_part in &stored.parts {
+            let (file, fragment) = (stored_part.file, stored_part.fragment);
+            if whole.rank_files[file].is_damaged() {
+                owners.insert((file, fragment), tensor.index);
+            }
+            let Some(stats) = stats[file][fragment] else { continue };
+            let mut part = Part::default();
+            (part.file, part.rank) = (first_file + file, whole.rank_files[file].rank);
+            part.non_finite = if stored.is_numeric() { stats.non_finite() } else { 0 };
+            tensor.parts.push(part);
+        }
+    }
+    for (place, rank_file) in whole.rank_files.iter().enumerate() {
+        let mut file = file_row(rank_file, first_file + place, origin);
+        for seen in &mut file.observations {
+            seen.tensors = seen.tensors.iter().filter_map(|&fragment| owners.get(&(place, fragment)).copied()).collect();
+        }
+        tables.files.push(file);
+    }
+}
+
+/// Makes a file's tensor indices count from `first`.
+fn renumber(value: &mut Value, first: usize) {
+    match value {
+        Value::Tensor(index) => *index += first,
+        Value::List(items) => items.iter_mut().for_each(|item| renumber(item, first)),
+        Value::Map(entries) => entries.iter_mut().for_each(|(_, item)| renumber(item, first)),
+        _ => {}
+    }
+}

@@ -1,0 +1,94 @@
+//! A `.distcp` file: one whole `torch.save` archive after another, with nothing to say where each begins.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::Path;
+
+use ckpt_audit_sdk::{Observation, Observed, Value};
+
+use crate::pickle::Budget;
+use crate::{Checkpoint, Fault, Format, OpenFile, StoredTensor, limits, torch, zip};
+
+/// The item that some bytes belong to.
+pub(super) struct Wanted<'a> {
+    pub name: &'a str,
+    pub bytes: Range<u64>,
+}
+
+/// The object in one archive. Its tensors' views are into the blobs of the whole file.
+pub(super) struct Contents {
+    pub root: Value,
+    pub tensors: Vec<StoredTensor>,
+}
+
+/// Gives the contents of each range that could be read. The ranges are in order of their starts.
+pub(super) fn read(path: &Path, wanted: &[Wanted]) -> (Checkpoint, Vec<Option<Contents>>) {
+    let mut contents = Vec::new();
+    let mut checkpoint = Checkpoint::read_with(path, |file, checkpoint| {
+        checkpoint.format = Format::Distributed;
+        if let Some([first, second]) = wanted.array_windows().find(|[a, b]| a.bytes.end > b.bytes.start) {
+            return Err(Fault::malformed(format!(".metadata gives {} and {} the same bytes", first.name, second.name)));
+        }
+        let (mut budget, mut globals, mut first_fault) = (Budget::default(), BTreeMap::new(), None);
+        for Wanted { name, bytes } in wanted.iter().take_while(|wanted| wanted.bytes.end <= file.size) {
+            let mut archive = Checkpoint::default();
+            archive.size = bytes.end - bytes.start;
+            let outcome = read_archive(file, bytes, &mut budget, &mut archive).err().map(Observation::from);
+            for mut seen in std::mem::take(&mut archive.observations).into_iter().chain(outcome) {
+                if seen.kind == Observed::PickleGlobal {
+                    let calls = std::mem::take(&mut seen.amount);
+                    globals.entry(seen.subject.clone()).or_insert(seen).amount += calls;
+                } else if first_fault.is_none() {
+                    seen.detail = format!("in the chunk of {name} at byte {}, {}", bytes.start, seen.detail);
+                    first_fault = Some(seen);
+                }
+            }
+            contents.push(keep(archive, name, checkpoint));
+        }
+        checkpoint.observations.extend(globals.into_values().chain(first_fault));
+        match wanted.last().map_or(0, |last| last.bytes.end.saturating_sub(file.size)) {
+            0 => Ok(()),
+            missing => Err(Fault::truncated(missing, ".metadata lists more data than it holds")),
+        }
+    });
+    checkpoint.rank = checkpoint.name().strip_prefix("__").and_then(|name| name.split(['_', '.']).next()?.parse().ok());
+    (checkpoint, contents)
+}
+
+fn read_archive(file: &OpenFile, bytes: &Range<u64>, budget: &mut Budget, archive: &mut Checkpoint) -> Result<(), Fault> {
+    if !zip::has_end_record(file, bytes)? {
+        // In that format the offsets in `.metadata` are not those of the data.
+        return Err(match file.bytes(bytes.start, 9)?[..] {
+            [1.., _, _, _, 0, 0, 0, 0, b'{'] | [0, 1.., _, _, 0, 0, 0, 0, b'{'] => {
+                Fault::Refused("it is in the safetensors variant of the format, which is not read".to_owned())
+            }
+            _ => Fault::malformed("there is no archive; the file was damaged, or belongs to another save"),
+        });
+    }
+    let entries = zip::entries(file, bytes.clone())?;
+    let root = torch::archive_root(&entries).ok_or_else(|| Fault::malformed("the archive has no data.pkl"))?;
+    archive.blobs = entries;
+    limits::check_work(archive).inspect_err(|_| archive.forget_contents())?;
+    torch::read_archive(file, &root, budget, archive).inspect_err(|_| archive.forget_contents())?;
+    budget.charge(archive.blobs.len() as u64 * 64)
+}
+
+/// Moves the blobs that matter to the file's checkpoint. An archive also has half a dozen entries of a few bytes.
+fn keep(archive: Checkpoint, name: &str, file: &mut Checkpoint) -> Option<Contents> {
+    let Checkpoint { metadata: root, mut tensors, blobs, .. } = archive;
+    let mut is_kept: Vec<_> = blobs.iter().map(|blob| blob.name.ends_with("data.pkl")).collect();
+    if root.is_null() && !is_kept.contains(&true) {
+        return None;
+    }
+    tensors.iter().filter_map(|tensor| tensor.view.as_ref()).for_each(|view| is_kept[view.blob] = true);
+    let mut places = Vec::new();
+    for (mut blob, is_kept) in blobs.into_iter().zip(is_kept) {
+        places.push(file.blobs.len());
+        if is_kept {
+            blob.name = format!("{} of {}", blob.name, &name[..name.floor_char_boundary(200)]);
+            file.blobs.push(blob);
+        }
+    }
+    tensors.iter_mut().filter_map(|tensor| tensor.view.as_mut()).for_each(|view| view.blob = places[view.blob]);
+    Some(Contents { root, tensors })
+}
