@@ -37,7 +37,7 @@ fn a_large_header_or_pickle() {
     let scratch = Scratch::new();
     let cases = [
         ([&200_000_000u64.to_le_bytes()[..], b"{\"a\""].concat(), "limit of 100 MB"),
-        (b"\x80\x04B\0\0\0\x11\xff\xff".to_vec(), "limit of 256 MiB"),
+        (b"\x80\x04X\0\0\0\x11\xff\xff".to_vec(), "limit of 256 MiB"),
     ];
     for (start, limit) in cases {
         scratch.write("a.pth", start);

@@ -55,7 +55,7 @@ pub(crate) fn by_first_bytes(head: &[u8]) -> Option<&'static str> {
         [0x12, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, ..] => "MXNet",
         // Protobuf has no magic: a small IR version, then the name of the producer or the graph.
         [0x08, 3..=15, 0x12, length @ 1..=64, ..] if is_word(4, length) => "ONNX",
-        [0x08, 3..=15, 0x12, 0, 0x1a, ..] | [0x08, 3..=15, 0x3a, 0x80.., ..] => "ONNX",
+        [0x08, 3..=15, 0x12, 0, 0x1a, ..] | [0x08, 3..=15, 0x3a, 0x80..=0xff, ..] => "ONNX",
         // A map whose first key is a short string.
         [0x81..=0x8f, key @ 0xa2..=0xbf, ..] if is_word(2, key - 0xa0) => "Flax msgpack",
         [1..=9, 0, 0, 0, length @ 5..=64, 0, ..] if is_word(6, length - 1) => "CTranslate2",

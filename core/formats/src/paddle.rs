@@ -64,7 +64,8 @@ fn state_of(name: &str) -> Option<(&str, Role)> {
 /// For each tensor of optimizer state in `files`, its parameter. Both are places among all of the files' tensors.
 pub fn parameters_of_state(files: &[Checkpoint]) -> Vec<(usize, usize)> {
     let tensors = || files.iter().flat_map(|file| file.tensors.iter().map(move |tensor| (file, tensor))).enumerate();
-    let is_state = |file: &Checkpoint| file.format == Format::Pickle && file.tensors.iter().any(|t| t.position.is_some());
+    let is_state =
+        |file: &Checkpoint| file.format == Format::Pickle && file.tensors.iter().any(|t| t.position.is_some());
     if !files.iter().any(is_state) {
         return Vec::new();
     }

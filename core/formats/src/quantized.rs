@@ -66,7 +66,8 @@ pub fn pair_codes_and_scales(files: &mut [Checkpoint]) {
         let is_named = word.split('_').any(|part| SCALE_WORDS.contains(&part));
         // The scales of a quantized cache belong to the attention module, which has no codes of its own.
         let is_of_cache = matches!(word.as_str(), "k_scale" | "v_scale" | "kv_scale") && tensor.numel() == 1;
-        if tensor.role == Some(Role::Weight) && (is_of_cache || is_named && quantized.contains(module_of(&tensor.name))) {
+        if tensor.role == Some(Role::Weight) && (is_of_cache || is_named && quantized.contains(module_of(&tensor.name)))
+        {
             tensor.role = Some(Role::QuantizationScale);
         }
     }

@@ -114,7 +114,8 @@ fn by_saved_names(optimizer: &SavedOptimizer, models: &[Model]) -> Option<Vec<Op
         let by_key: HashMap<_, _> = model.parameters.iter().map(|tensor| (tensor.key(), tensor.index)).collect();
         names.iter().map(|name| by_key.get(name).map(|&index| Some(index))).collect()
     };
-    the_only(models.iter().filter(is_beside).filter_map(in_model)).or_else(|| the_only(models.iter().filter_map(in_model)))
+    the_only(models.iter().filter(is_beside).filter_map(in_model))
+        .or_else(|| the_only(models.iter().filter_map(in_model)))
 }
 
 fn by_order(states: &[Vec<Vec<&Tensor>>], models: &[Model]) -> Option<Vec<Option<usize>>> {

@@ -1,4 +1,6 @@
-use ckpt_audit_sdk::text::{count, fold_names, grouped, percent};
+use std::collections::{BTreeMap, BTreeSet};
+
+use ckpt_audit_sdk::text::{count, fold_names, grouped, list, percent};
 use ckpt_audit_sdk::{Finding, Origin, Report, Result, Role, Rule, Run, Stats, Tensor};
 
 use crate::meant;
@@ -7,7 +9,8 @@ pub const RULE: Rule = Rule::new(
     "non-finite",
     "NaN or infinity in weights, buffers, gradients, optimizer state or scales",
     "One NaN in a weight reaches every output in a forward pass, and every weight in the backward pass. One in a \
-     moment reaches its weight at the next step. Training cannot recover from either.\n\n\
+     moment reaches its weight at the next step. Training cannot recover from either, so this is an error. In a \
+     checkpoint of rank files, the finding also names the ranks that hold the values.\n\n\
      Infinity that is meant is left alone: minus infinity in a mask, and either sign in an observer's or a metric's \
      running minimum, maximum or best value. NaN in a saved loss or metric is a note. Packed 4-bit weights are not \
      read as floats.\n\n\
@@ -20,9 +23,17 @@ pub const RULE: Rule = Rule::new(
 const LARGEST_SEARCHED: u64 = 1 << 28;
 
 pub fn check(run: &Run, report: &mut Report) -> Result<()> {
+    if run.tensors().iter().all(|tensor| tensor.stats.is_none() && tensor.parts.is_empty()) {
+        report.inapplicable(&RULE, "no tensor has values");
+        return Ok(());
+    }
     let is_damaged = |tensor: &&Tensor| {
         let is_meant = |stats: &Stats| meant::is_mask(tensor, stats) || meant::is_unused_tracker(tensor, stats);
-        tensor.stats.is_some_and(|stats| stats.non_finite() > 0 && !is_meant(&stats))
+        match tensor.stats {
+            Some(stats) => stats.non_finite() > 0 && !is_meant(&stats),
+            // With a rank lost, there is too little to tell a mask by.
+            None => tensor.role != Role::Buffer && in_parts(tensor) > 0,
+        }
     };
     let (records, state): (Vec<_>, Vec<_>) = run
         .tensors()
@@ -48,18 +59,28 @@ pub fn check(run: &Run, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
+fn in_parts(tensor: &Tensor) -> u64 {
+    tensor.parts.iter().map(|part| part.non_finite).sum()
+}
+
 fn describe(run: &Run, damaged: &[&Tensor]) -> Result<Finding> {
     let total = |pick: fn(&Stats) -> u64| {
         damaged.iter().filter_map(|t| t.stats.as_ref()).map(pick).fold(0, u64::saturating_add)
     };
     let (nan, inf, finite) = (total(|stats| stats.nan), total(Stats::inf), total(|stats| stats.finite));
+    let incomplete = damaged.iter().filter(|tensor| tensor.stats.is_none());
+    let unsorted = incomplete.map(|tensor| in_parts(tensor)).fold(0, u64::saturating_add);
     let amount = match (nan, inf) {
+        _ if unsorted > 0 => {
+            format!("at least {}", count(unsorted.saturating_add(nan).saturating_add(inf), "NaN or infinite value"))
+        }
         (_, 0) => count(nan, "NaN value"),
         (0, _) => count(inf, "infinite value"),
         _ => format!("{} NaN and {}", grouped(nan), count(inf, "infinite value")),
     };
     let mut message = match damaged {
         [only] => format!("{amount} in {}{}", run.describe(only), first_place(run, only)?),
+        _ if unsorted > 0 => format!("{amount} in {}: {}", count(damaged.len(), "tensor"), names(run, damaged)),
         _ => {
             let share = percent(1.0 - finite as f64 / (finite as f64 + nan as f64 + inf as f64));
             format!(
@@ -68,6 +89,18 @@ fn describe(run: &Run, damaged: &[&Tensor]) -> Result<Finding> {
                 names(run, damaged)
             )
         }
+    };
+
+    let parts = || damaged.iter().flat_map(|tensor| &tensor.parts);
+    let files: BTreeSet<_> = parts().filter(|part| part.non_finite > 0).map(|part| part.file).collect();
+    let ranks: BTreeSet<_> = parts().filter(|part| part.non_finite > 0).filter_map(|part| part.rank).collect();
+    let is_everywhere =
+        || run.tensors().iter().flat_map(|t| &t.parts).filter_map(|p| p.rank).all(|r| ranks.contains(&r));
+    message += &match ranks.len() {
+        0 => String::new(),
+        1 => format!("; on rank {}", list(&ranks, 1)),
+        count if is_everywhere() => format!("; on all {count} ranks"),
+        _ => format!("; on ranks {}", list(&ranks, 8)),
     };
 
     let has = |roles: &[Role]| damaged.iter().any(|tensor| roles.contains(&tensor.role));
@@ -85,11 +118,17 @@ fn describe(run: &Run, damaged: &[&Tensor]) -> Result<Finding> {
     } else {
         "resume with fresh optimizer state, or from an earlier checkpoint, before this state reaches the weights"
     };
-    Ok(Finding::error(&RULE, message)
-        .fix(fix)
-        .tensors(damaged.iter().copied())
-        .evidence("nan", nan)
-        .evidence("inf", inf))
+    let mut finding = Finding::error(&RULE, message).fix(fix).tensors(damaged.iter().copied());
+    finding = finding.evidence("nan", nan).evidence("inf", inf);
+    if !ranks.is_empty() {
+        finding = finding.evidence("ranks", Vec::from_iter(ranks));
+    }
+    Ok(match files.first() {
+        Some(&only) if files.len() == 1 && damaged.iter().all(|t| !t.parts.is_empty()) => {
+            finding.file(&run.files()[only])
+        }
+        _ => finding,
+    })
 }
 
 /// The model's tensors, then each kind of optimizer state by its parameters.
@@ -97,14 +136,18 @@ fn names(run: &Run, damaged: &[&Tensor]) -> String {
     let (state, model): (Vec<&Tensor>, Vec<_>) = damaged.iter().partition(|tensor| tensor.position.is_some());
     let mut parts: Vec<_> =
         (!model.is_empty()).then(|| fold_names(model.iter().map(|tensor| &tensor.name))).into_iter().collect();
-    let mut kinds: Vec<_> = state.iter().map(|tensor| tensor.key()).collect();
-    kinds.sort_unstable();
-    kinds.dedup();
-    let owners = |kind: &str| {
-        let owner = |t: &&Tensor| run.describe(t)[kind.len() + " of ".len()..].to_owned();
-        fold_names(state.iter().filter(|tensor| tensor.key() == kind).map(owner))
-    };
-    let owned: Vec<_> = kinds.iter().take(8).map(|kind| (*kind, owners(kind))).collect();
+    let mut kinds: BTreeMap<&str, Vec<String>> = BTreeMap::new();
+    for tensor in state {
+        let owner = run.describe(tensor).split_off(tensor.key().len() + " of ".len());
+        // A key with a dot in it names its parameter, and not only a kind of state.
+        match tensor.key().contains('.') {
+            true if tensor.parameter.is_none() => kinds.entry("").or_default().push(tensor.key().to_owned()),
+            true => kinds.entry(tensor.role.name()).or_default().push(owner),
+            false => kinds.entry(tensor.key()).or_default().push(owner),
+        }
+    }
+    parts.extend(kinds.remove("").map(fold_names));
+    let owned: Vec<_> = kinds.into_iter().take(8).map(|(kind, owners)| (kind, fold_names(owners))).collect();
     for alike in owned.chunk_by(|a, b| a.1 == b.1) {
         let whose = if parts.first() == Some(&alike[0].1) { "the same" } else { &alike[0].1 };
         parts.push(format!("{} of {whose}", alike.iter().map(|(kind, _)| *kind).collect::<Vec<_>>().join(" and ")));
@@ -114,7 +157,8 @@ fn names(run: &Run, damaged: &[&Tensor]) -> String {
 
 fn first_place(run: &Run, tensor: &Tensor) -> Result<String> {
     // Reading as float32 would turn a large float64 into infinity.
-    if tensor.numel() > LARGEST_SEARCHED || tensor.shape.is_empty() || tensor.dtype.size() > 4 {
+    if tensor.stats.is_none() || tensor.numel() > LARGEST_SEARCHED || tensor.shape.is_empty() || tensor.dtype.size() > 4
+    {
         return Ok(String::new());
     }
     let mut first = None;

@@ -23,7 +23,12 @@ pub(super) fn take_rank_sets(folder: &Path, candidates: &mut Vec<Candidate>, is_
 }
 
 /// Groups one folder's candidates. Its training state goes with the model that a library would load from it.
-pub(super) fn group(folder: &Path, candidates: Vec<Candidate>, rank_sets: Vec<RankSet>, is_whole_folder: bool) -> Vec<Unit> {
+pub(super) fn group(
+    folder: &Path,
+    candidates: Vec<Candidate>,
+    rank_sets: Vec<RankSet>,
+    is_whole_folder: bool,
+) -> Vec<Unit> {
     let unit = |label: &Path| Unit { label: label.to_owned(), folder: folder.to_owned(), ..Unit::default() };
     let (indexes, files): (Vec<_>, Vec<_>) = candidates.into_iter().partition(|file| is_index_name(&name(&file.path)));
     let is_companion = |file: &Candidate| {
@@ -80,7 +85,8 @@ pub(super) fn group(folder: &Path, candidates: Vec<Candidate>, rank_sets: Vec<Ra
         let expectation = if stem.is_some() { Expectation::Checkpoint } else { Expectation::Possible };
         // A folder of rank files has no config of its own, but the run's is often one level up.
         let above = || folder.parent().filter(|_| !unit.rank_sets.is_empty() && stem.is_none());
-        let config = sidecar(folder, "config.json", expectation).or_else(|| sidecar(above()?, "config.json", expectation));
+        let config =
+            sidecar(folder, "config.json", expectation).or_else(|| sidecar(above()?, "config.json", expectation));
         unit.files.extend(config);
         if stem == Some(0) || count == 1 && is_whole_folder {
             unit.files.extend(sidecar(folder, "adapter_config.json", Expectation::Checkpoint));
@@ -92,4 +98,3 @@ pub(super) fn group(folder: &Path, candidates: Vec<Candidate>, rank_sets: Vec<Ra
 fn sidecar(folder: &Path, name: &str, expectation: Expectation) -> Option<Candidate> {
     Some(Candidate { path: folder.join(name), expectation }).filter(|file| file.path.is_file())
 }
-

@@ -15,7 +15,8 @@ pub(super) const TEXT_EXTENSIONS: &[&str] = &["json", "md", "txt", "jinja", "mod
 /// The names that Hugging Face libraries load, most preferred first.
 pub(super) const MODEL_STEMS: &[&str] = &["adapter_model", "model", "pytorch_model", "diffusion_pytorch_model"];
 /// Training state that is saved beside a model.
-pub(super) const COMPANION_STEMS: &[&str] = &["optimizer", "scheduler", "scaler", "rng_state", "random_states", "training_args"];
+pub(super) const COMPANION_STEMS: &[&str] =
+    &["optimizer", "scheduler", "scaler", "rng_state", "random_states", "training_args"];
 
 pub(super) fn expectation_of(path: &Path) -> Option<Expectation> {
     let (name, extension) = (name(path).to_lowercase(), extension(path));
@@ -38,7 +39,9 @@ pub(super) fn expectation_of(path: &Path) -> Option<Expectation> {
 pub(super) fn is_loose_array(path: &Path) -> bool {
     let name = name(path).to_lowercase();
     matches!(extension(path).as_str(), "npy" | "npz")
-        && !["weight", "param", "model", "ckpt", "checkpoint", "adapter", "optim"].iter().any(|word| name.contains(word))
+        && !["weight", "param", "model", "ckpt", "checkpoint", "adapter", "optim"]
+            .iter()
+            .any(|word| name.contains(word))
 }
 
 /// Whether a folder is named as one of a run's saves.

@@ -113,7 +113,8 @@ fn add_rank_files(tables: &mut Tables, whole: &Checkpoint, stats: &[Vec<Option<S
     for (place, rank_file) in whole.rank_files.iter().enumerate() {
         let mut file = file_row(rank_file, first_file + place, origin);
         for seen in &mut file.observations {
-            seen.tensors = seen.tensors.iter().filter_map(|&fragment| owners.get(&(place, fragment)).copied()).collect();
+            seen.tensors =
+                seen.tensors.iter().filter_map(|&fragment| owners.get(&(place, fragment)).copied()).collect();
         }
         tables.files.push(file);
     }

@@ -33,7 +33,12 @@ impl Joiner {
             let fragments = &mut self.whole.rank_files[file].tensors;
             self.whole.tensors[tensor].parts.push(Part { file, fragment: fragments.len(), origin });
             let StoredTensor { dtype, shape, view, .. } = fragment;
-            fragments.push(StoredTensor { dtype: *dtype, shape: shape.clone(), view: view.clone(), ..Default::default() });
+            fragments.push(StoredTensor {
+                dtype: *dtype,
+                shape: shape.clone(),
+                view: view.clone(),
+                ..Default::default()
+            });
         }
         Ok(())
     }
@@ -59,10 +64,15 @@ impl Joiner {
 }
 
 /// A copy of a tree, with each tensor's index replaced.
-pub(super) fn renumbered(value: &Value, index_of: &mut dyn FnMut(usize) -> Result<usize, Fault>) -> Result<Value, Fault> {
+pub(super) fn renumbered(
+    value: &Value,
+    index_of: &mut dyn FnMut(usize) -> Result<usize, Fault>,
+) -> Result<Value, Fault> {
     Ok(match value {
         Value::Tensor(index) => Value::Tensor(index_of(*index)?),
-        Value::List(items) => Value::List(items.iter().map(|item| renumbered(item, index_of)).collect::<Result<_, _>>()?),
+        Value::List(items) => {
+            Value::List(items.iter().map(|item| renumbered(item, index_of)).collect::<Result<_, _>>()?)
+        }
         Value::Map(entries) => {
             let entries = entries.iter().map(|(key, item)| Ok((key.clone(), renumbered(item, index_of)?)));
             Value::Map(entries.collect::<Result<_, Fault>>()?)

@@ -6,6 +6,8 @@ use super::tree::{BYTES_PER_NODE, Builder, Entries};
 use crate::Fault;
 use crate::pickle::Id;
 
+type Attributes<'a> = Vec<(&'a str, Id)>;
+
 pub(super) fn is_module(attributes: &[(&str, Id)]) -> bool {
     attributes.iter().any(|&(name, _)| name == "_modules")
 }
@@ -15,7 +17,12 @@ pub(super) fn is_scripted(class: Option<&str>) -> bool {
 }
 
 impl<'a> Builder<'a> {
-    pub(super) fn module(&mut self, prefix: &str, attributes: &[(&'a str, Id)], built: &mut Entries) -> Result<(), Fault> {
+    pub(super) fn module(
+        &mut self,
+        prefix: &str,
+        attributes: &[(&'a str, Id)],
+        built: &mut Entries,
+    ) -> Result<(), Fault> {
         let pickle = self.pickle;
         let members = |table: &str| {
             let found = attributes.iter().rfind(|(name, _)| *name == table).map(|&(_, id)| pickle.entries(id));
@@ -50,7 +57,12 @@ impl<'a> Builder<'a> {
     }
 
     /// TorchScript saves parameters, buffers and submodules alike, as attributes.
-    pub(super) fn scripted(&mut self, prefix: &str, attributes: &[(&'a str, Id)], built: &mut Entries) -> Result<(), Fault> {
+    pub(super) fn scripted(
+        &mut self,
+        prefix: &str,
+        attributes: &[(&'a str, Id)],
+        built: &mut Entries,
+    ) -> Result<(), Fault> {
         for &(name, id) in attributes {
             let (key, inner) = self.member(prefix, name, id)?;
             if is_scripted(self.pickle.call(id).map(|(class, _)| class)) {
@@ -64,7 +76,7 @@ impl<'a> Builder<'a> {
     }
 
     /// A member's key, and its own attributes.
-    fn member(&mut self, prefix: &str, name: &str, id: Id) -> Result<(String, Vec<(&'a str, Id)>), Fault> {
+    fn member(&mut self, prefix: &str, name: &str, id: Id) -> Result<(String, Attributes<'a>), Fault> {
         self.budget.charge(BYTES_PER_NODE + (prefix.len() + name.len()) as u64)?;
         let inner = self.pickle.instance(id).map(|instance| self.attributes(instance)).transpose()?;
         Ok((format!("{prefix}{name}"), inner.unwrap_or_default()))

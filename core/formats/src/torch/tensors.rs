@@ -165,7 +165,14 @@ impl Builder<'_> {
                 view = None;
             }
         }
-        let tensor = StoredTensor { name: self.name().to_owned(), dtype, shape, role: self.role, view, ..StoredTensor::default() };
+        let tensor = StoredTensor {
+            name: self.name().to_owned(),
+            dtype,
+            shape,
+            role: self.role,
+            view,
+            ..StoredTensor::default()
+        };
         self.checkpoint.tensors.push(tensor);
         Ok(Value::Tensor(self.checkpoint.tensors.len() - 1))
     }

@@ -55,11 +55,16 @@ pub(super) fn read(path: &Path, wanted: &[Wanted]) -> (Checkpoint, Vec<Option<Co
     (checkpoint, contents)
 }
 
-fn read_archive(file: &OpenFile, bytes: &Range<u64>, budget: &mut Budget, archive: &mut Checkpoint) -> Result<(), Fault> {
+fn read_archive(
+    file: &OpenFile,
+    bytes: &Range<u64>,
+    budget: &mut Budget,
+    archive: &mut Checkpoint,
+) -> Result<(), Fault> {
     if !zip::has_end_record(file, bytes)? {
         // In that format the offsets in `.metadata` are not those of the data.
         return Err(match file.bytes(bytes.start, 9)?[..] {
-            [1.., _, _, _, 0, 0, 0, 0, b'{'] | [0, 1.., _, _, 0, 0, 0, 0, b'{'] => {
+            [_, _, _, _, 0, 0, 0, 0, b'{'] => {
                 Fault::Refused("it is in the safetensors variant of the format, which is not read".to_owned())
             }
             _ => Fault::malformed("there is no archive; the file was damaged, or belongs to another save"),

@@ -39,7 +39,8 @@ pub(super) fn open(set: &RankSet) -> Checkpoint {
     let is_index = |name: &&String| if has_one_index { *name == METADATA } else { is_index_name(name) };
 
     let mut index = Index::default();
-    let mut indexes: Vec<_> = names.iter().filter(is_index).map(|name| read_index(set.folder.join(name), &mut index)).collect();
+    let mut indexes: Vec<_> =
+        names.iter().filter(is_index).map(|name| read_index(set.folder.join(name), &mut index)).collect();
     let mut whole = Checkpoint::of_folder(&set.folder, Format::Distributed);
     if indexes.is_empty() {
         whole.observations.push(shards::missing(METADATA, 0));
@@ -50,7 +51,8 @@ pub(super) fn open(set: &RankSet) -> Checkpoint {
     }
     let stale: Vec<_> = names.iter().filter(|name| name.ends_with(".distcp") && !index.files.contains(name)).collect();
     // A rank with nothing to save writes an empty file.
-    let stale: Vec<_> = stale.into_iter().filter(|name| set.folder.join(name).metadata().is_ok_and(|m| m.len() > 0)).collect();
+    let stale: Vec<_> =
+        stale.into_iter().filter(|name| set.folder.join(name).metadata().is_ok_and(|m| m.len() > 0)).collect();
     if !stale.is_empty() {
         whole.unread.push(format!("{METADATA} does not list {}", list(stale, 3)));
     }
@@ -89,8 +91,9 @@ fn read_chunks(folder: &Path, index: &Index, whole: &mut Checkpoint) -> Found {
 
     let read = |(name, mut held): (&String, Vec<(u64, usize, usize)>)| {
         held.sort_unstable();
-        let wanted = |&(_, item, at): &(u64, usize, usize)| {
-            Wanted { name: &index.items[item].name, bytes: index.items[item].chunks[at].bytes.clone() }
+        let wanted = |&(_, item, at): &(u64, usize, usize)| Wanted {
+            name: &index.items[item].name,
+            bytes: index.items[item].chunks[at].bytes.clone(),
         };
         (chunks::read(&folder.join(name), &held.iter().map(wanted).collect::<Vec<_>>()), held)
     };

@@ -74,7 +74,9 @@ pub(super) fn unflatten_optimizers<'a>(paths: impl Iterator<Item = &'a mut Vec<K
         **path = [group.clone(), vec![word]].concat();
     }
     for path in paths {
-        if let Some(((optimizer, parameter), word)) = split(path, "state.").filter(|(owner, _)| groups.contains_key(owner)) {
+        if let Some(((optimizer, parameter), word)) =
+            split(path, "state.").filter(|(owner, _)| groups.contains_key(owner))
+        {
             *path = [optimizer, vec![name("state"), Key::Name(parameter), word]].concat();
         }
     }

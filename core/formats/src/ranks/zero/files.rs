@@ -33,7 +33,8 @@ impl FileName {
 
     fn spelled(self) -> String {
         let rank = self.rank.map_or(String::new(), |rank| format!("zero_pp_rank_{rank}_"));
-        let (prefix, kind) = (if self.is_bf16 { "bf16_" } else { "" }, if self.is_optimizer { "optim" } else { "model" });
+        let (prefix, kind) =
+            (if self.is_bf16 { "bf16_" } else { "" }, if self.is_optimizer { "optim" } else { "model" });
         format!("{prefix}{rank}mp_rank_{:02}_{kind}_states.pt", self.slice)
     }
 }
@@ -90,7 +91,8 @@ impl Ranks {
             slice.world = by_optimizer.or(by_model).unwrap_or(by_name).max(1);
             for &file in slice.optimizers.values() {
                 if let Some(other) = world_of(&files[file].metadata).filter(|&other| other != slice.world) {
-                    let cause = format!("a job of {other} ranks saved it, and one of {} the files beside it", slice.world);
+                    let cause =
+                        format!("a job of {other} ranks saved it, and one of {} the files beside it", slice.world);
                     self.strangers.push((file, Fault::Malformed(cause)));
                 }
             }
@@ -112,13 +114,21 @@ impl Ranks {
             None => any_says(&|saved| saved.get("ds_config").get("bf16").get("enabled").as_bool() == Some(true)),
         };
 
-        let absent = Slice { world: self.slices.values().map(|slice| slice.world).max().unwrap_or(1), ..Slice::default() };
+        let absent =
+            Slice { world: self.slices.values().map(|slice| slice.world).max().unwrap_or(1), ..Slice::default() };
         let last = self.slices.keys().max().map_or(0, |last| last + 1).max(saved_slices);
         let missing = (0..last).flat_map(|number| {
             let slice = self.slices.get(&number).unwrap_or(&absent);
-            let name = move |rank, is_optimizer| FileName { is_bf16: is_bf16 && is_optimizer, rank, slice: number, is_optimizer };
-            let models = (0..if is_partitioned { slice.world } else { 1 }).filter(|rank| !slice.models.contains_key(rank));
-            let optimizers = (0..if needs_optimizers { slice.world } else { 0 }).filter(|rank| !slice.optimizers.contains_key(rank));
+            let name = move |rank, is_optimizer| FileName {
+                is_bf16: is_bf16 && is_optimizer,
+                rank,
+                slice: number,
+                is_optimizer,
+            };
+            let models =
+                (0..if is_partitioned { slice.world } else { 1 }).filter(|rank| !slice.models.contains_key(rank));
+            let optimizers =
+                (0..if needs_optimizers { slice.world } else { 0 }).filter(|rank| !slice.optimizers.contains_key(rank));
             let models = models.map(move |rank| name(is_partitioned.then_some(rank), false));
             models.chain(optimizers.map(move |rank| name(Some(rank), true)))
         });

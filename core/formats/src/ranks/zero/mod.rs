@@ -43,8 +43,10 @@ pub(super) fn open(set: &RankSet) -> Vec<Checkpoint> {
 
     take(&mut ranks.strangers).into_iter().for_each(|(file, fault)| files[file].observe(fault));
     files.iter_mut().zip(&names).for_each(|(file, name)| file.rank = name.rank);
-    let sources: Vec<_> =
-        files.iter_mut().map(|file| Source { metadata: take(&mut file.metadata), tensors: take(&mut file.tensors) }).collect();
+    let sources: Vec<_> = files
+        .iter_mut()
+        .map(|file| Source { metadata: take(&mut file.metadata), tensors: take(&mut file.tensors) })
+        .collect();
     let mut joined = Checkpoint::of_folder(&set.folder, Format::Zero);
     joined.observations.extend(ranks.missing.iter().map(|name| shards::missing(name, 0)));
     joined.rank_files = files;

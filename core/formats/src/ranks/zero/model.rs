@@ -88,7 +88,8 @@ impl<'a> Reader<'a> {
         }
         for shape in shapes.entries().chunks(1) {
             let name = shape[0].0.as_str();
-            let (Some(partitioning), Some(flats)) = (Partitioning::of_each(shape, slice.world), shares.get(name)) else {
+            let (Some(partitioning), Some(flats)) = (Partitioning::of_each(shape, slice.world), shares.get(name))
+            else {
                 continue;
             };
             if !model.holds(name) && self.all_fit(&partitioning, flats) {

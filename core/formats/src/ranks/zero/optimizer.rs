@@ -44,7 +44,10 @@ impl<'a> Saved<'a> {
     }
 
     fn state(&self, partition: usize) -> &'a Value {
-        self.states.get(partition).filter(|_| self.states.len() == self.masters.len()).map_or(&Value::Null, |found| found.1)
+        self.states
+            .get(partition)
+            .filter(|_| self.states.len() == self.masters.len())
+            .map_or(&Value::Null, |found| found.1)
     }
 }
 
@@ -55,8 +58,11 @@ impl<'a> Reader<'a> {
     /// The state dict that the optimizer would have without ZeRO, keyed by name.
     pub(super) fn optimizer(&mut self, slice: &Slice, model: &mut Model<'a>) -> Result<Option<Value>, Fault> {
         let sources = self.sources;
-        let saved: Vec<_> =
-            slice.optimizers.iter().filter_map(|(&rank, &file)| Saved::new(rank, file, &sources[file].metadata)).collect();
+        let saved: Vec<_> = slice
+            .optimizers
+            .iter()
+            .filter_map(|(&rank, &file)| Saved::new(rank, file, &sources[file].metadata))
+            .collect();
         let Some(first) = saved.first() else { return Ok(None) };
         let mut by_group: BTreeMap<usize, Vec<State>> = (0..first.groups.len()).map(|group| (group, vec![])).collect();
         let mut unjoined = 0;
@@ -77,11 +83,16 @@ impl<'a> Reader<'a> {
 
         let mut groups = Vec::new();
         for (&group, states) in &by_group {
-            let mut options = self.adopt_entries(first.file, first.groups.get(group).unwrap_or(&Value::Null), &["params", "param_names"])?;
+            let mut options = self.adopt_entries(
+                first.file,
+                first.groups.get(group).unwrap_or(&Value::Null),
+                &["params", "param_names"],
+            )?;
             options.push(("params".to_owned(), states.iter().map(|(name, _)| *name).collect::<Vec<_>>().into()));
             groups.push(Value::Map(options));
         }
-        let left_out = [&MASTERS[..], &INNER, &["param_slice_mappings", "param_alignment_paddings", "group_paddings"]].concat();
+        let left_out =
+            [&MASTERS[..], &INNER, &["param_slice_mappings", "param_alignment_paddings", "group_paddings"]].concat();
         let mut entries = self.adopt_entries(first.file, first.root, &left_out)?;
         entries.push(("state".to_owned(), Value::map(by_group.into_values().flatten())));
         entries.push(("param_groups".to_owned(), Value::List(groups)));
@@ -172,7 +183,8 @@ impl<'a> Reader<'a> {
         } else {
             let moments = kinds.iter().flat_map(|(_, flats)| flats).map(|&(_, place)| self.stored(place));
             let moments = moments.filter(|flat| matches!(flat.role, Some(Role::FirstMoment | Role::SecondMoment)));
-            let length = masters.iter().map(|&(_, place)| self.stored(place)).chain(moments).map(|flat| flat.numel()).max()?;
+            let length =
+                masters.iter().map(|&(_, place)| self.stored(place)).chain(moments).map(|flat| flat.numel()).max()?;
             Partitioning::of_group(shapes, of_partition("param_alignment_paddings").items(), world, length)
         };
         partitioning.filter(|partitioning| self.all_fit(partitioning, masters))

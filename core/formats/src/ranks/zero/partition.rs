@@ -61,13 +61,17 @@ impl<'a> Partitioning<'a> {
             let from = parameter.start.saturating_sub(before).min(self.length);
             (before.saturating_sub(parameter.start), from, self.length - from)
         };
-        let view = flat.view.as_ref().map(|view| View { offset: view.offset.saturating_add(from), strides: vec![1], ..*view });
+        let view =
+            flat.view.as_ref().map(|view| View { offset: view.offset.saturating_add(from), strides: vec![1], ..*view });
         let shape = vec![room.min(parameter.numel.saturating_sub(origin))];
         (origin, StoredTensor { dtype: flat.dtype, shape, view, ..StoredTensor::default() })
     }
 }
 
-fn lay_out(shapes: &[(String, Value)], room_for: impl Fn(usize, u64) -> Option<u64>) -> Option<(Vec<Parameter<'_>>, u64)> {
+fn lay_out(
+    shapes: &[(String, Value)],
+    room_for: impl Fn(usize, u64) -> Option<u64>,
+) -> Option<(Vec<Parameter<'_>>, u64)> {
     let (mut parameters, mut start) = (Vec::new(), 0u64);
     for (index, (name, shape)) in shapes.iter().enumerate() {
         let Value::List(sizes) = shape else { return None };
