@@ -107,7 +107,9 @@ fn file_of(finding: &ckpt_audit_sdk::Finding, tables: &Tables) -> Option<usize> 
 }
 
 fn without_values(tables: &Tables) -> Option<Skipped> {
-    let is_hollow = |t: &&Tensor| t.stats.is_none() && t.role != Role::PackedBits && !tables.files[t.file].is_damaged();
+    // A damaged rank file takes values from tensors that are listed under another.
+    let is_whole = !tables.files.iter().any(|file| file.is_damaged());
+    let is_hollow = |t: &&Tensor| is_whole && t.stats.is_none() && t.role != Role::PackedBits;
     let hollow: Vec<_> = tables.tensors.iter().filter(is_hollow).map(|tensor| &tensor.name).collect();
     let amount = count(hollow.len(), "tensor");
     (!hollow.is_empty())

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use ckpt_audit_formats::Checkpoint;
-use ckpt_audit_scan::{Kernel, scan, workload};
+use ckpt_audit_scan::{Scanner, scan, workload};
 use ckpt_audit_sdk::abi::Tables;
 use ckpt_audit_sdk::{File, Origin, Part, Stats, Tensor, Value};
 
@@ -20,13 +20,18 @@ pub(crate) struct Scanned {
 }
 
 impl Scanned {
-    pub fn new(mut files: Vec<Checkpoint>, label: &Path, kernel: Kernel, progress: &dyn Progress) -> Self {
+    pub fn new(
+        mut files: Vec<Checkpoint>,
+        label: &Path,
+        scanner: &Scanner,
+        progress: &dyn Progress,
+    ) -> Result<Self, String> {
         // Rank files are scanned as files of their own, and then go back to their checkpoints.
         let counts: Vec<_> = files.iter().map(|file| file.rank_files.len()).collect();
         let rank_files: Vec<_> = files.iter_mut().flat_map(|file| std::mem::take(&mut file.rank_files)).collect();
         files.extend(rank_files);
         progress.start(&format!("scanning {}", label.display()), files.iter().map(workload).sum());
-        let mut stats = scan(&mut files, kernel, &|bytes| progress.advance(bytes));
+        let mut stats = scan(&mut files, scanner, &|bytes| progress.advance(bytes))?;
         let mut ranks = files.split_off(counts.len()).into_iter().zip(stats.split_off(counts.len()));
         let mut fragment_stats = Vec::new();
         for ((file, stats), count) in files.iter_mut().zip(&mut stats).zip(counts) {
@@ -37,7 +42,13 @@ impl Scanned {
             }
             fragment_stats.push(of_fragments);
         }
-        Self { files, stats, fragment_stats }
+        Ok(Self { files, stats, fragment_stats })
+    }
+
+    /// For a command that reads the values in its own way.
+    pub fn unscanned(files: Vec<Checkpoint>) -> Self {
+        let none = |files: &[Checkpoint]| files.iter().map(|file| vec![None; file.tensors.len()]).collect();
+        Self { stats: none(&files), fragment_stats: files.iter().map(|file| none(&file.rank_files)).collect(), files }
     }
 
     pub fn config(&self) -> Option<&Value> {
