@@ -45,6 +45,7 @@ pub(super) fn marks(token: &TokenView) -> String {
     let marks = [
         token.supervised.then(|| "supervised".to_owned()),
         token.label.filter(|&label| label != token.id).map(|label| format!("label {label}")),
+        (!token.span.is_empty()).then(|| format!("span {}", token.span.join(" and "))),
         (!token.attended).then(|| "not attended".to_owned()),
         token.cut.then(|| "cut by max_length".to_owned()),
     ];

@@ -1,5 +1,7 @@
-//! Batches saved with `torch.save` or as safetensors.
+//! Batches saved with `torch.save`, as safetensors or by NumPy.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::path::Path;
 
@@ -8,7 +10,7 @@ use ckpt_audit_sdk::{Dtype, Value, text};
 
 use crate::Error;
 use crate::limits::{CHUNK_BYTES, CHUNK_ROWS, ROW_BYTES};
-use crate::record::{Record, holds_tokens, integer};
+use crate::record::{Record, holds_tokens, integer, may_be_nested};
 
 type Columns = Vec<(String, Value)>;
 
@@ -25,6 +27,13 @@ struct Batch {
     width: u64,
 }
 
+/// Reads parts in order.
+pub struct Reader<'a> {
+    batches: &'a Batches,
+    /// By tensor, for the batch being read. A compressed one is only cheap to read on from where it stopped.
+    open: HashMap<usize, ElementReader<'a>>,
+}
+
 /// Rows of one batch that are read together.
 pub struct Part {
     batch: usize,
@@ -36,7 +45,7 @@ impl Batches {
     pub fn open(path: &Path) -> Result<Self, Error> {
         let mut file = ckpt_audit_formats::open(path);
         if let Some(fault) = file.observations.iter().find(|seen| seen.kind.is_failure()) {
-            let advice = "give JSON Lines, a JSON array, or a batch saved as .pt or safetensors";
+            let advice = "give JSON Lines, a JSON array, Parquet, Arrow, or a batch saved as .pt, .npz or safetensors";
             return Err(Error::new(path, format!("{}; {advice}", fault.detail)));
         }
         let tree = match file.format {
@@ -46,7 +55,11 @@ impl Batches {
         let mut found = Vec::new();
         match tree {
             Value::Tensor(_) => found.push(vec![("input_ids".to_owned(), tree)]),
-            _ => find_batches(tree, &mut found),
+            _ => {
+                let mut has_ids = false;
+                tree.walk(&mut |_, node| has_ids |= ids(node.entries()).is_some());
+                find_batches(tree, if has_ids { ids } else { texts }, &mut found);
+            }
         }
         if found.is_empty() {
             let names = text::list(file.tensors.iter().map(|tensor| &tensor.name), 5);
@@ -78,13 +91,22 @@ impl Batches {
         })
     }
 
-    pub fn read(&self, part: &Part) -> Result<Vec<Record>, Error> {
-        let batch = &self.batches[part.batch];
+    pub fn reader(&self) -> Reader<'_> {
+        Reader { batches: self, open: HashMap::new() }
+    }
+}
+
+impl Reader<'_> {
+    pub fn read(&mut self, part: &Part) -> Result<Vec<Record>, Error> {
+        let (file, batch) = (&self.batches.file, &self.batches.batches[part.batch]);
+        if part.rows.start == 0 {
+            self.open.clear();
+        }
         let mut records: Vec<_> = part.rows.clone().map(|_| Record::default()).collect();
         for (name, column) in &batch.columns {
-            let fail = |row: usize, cause| Error::at_row(&self.file.path, part.first_number + row as u64, cause);
+            let fail = |row: usize, cause| Error::at_row(&file.path, part.first_number + row as u64, cause);
             match (column, batch.rows) {
-                (&Value::Tensor(index), Some(rows)) if self.file.tensors[index].shape.first() == Some(&rows) => {
+                (&Value::Tensor(index), Some(rows)) if file.tensors[index].shape.first() == Some(&rows) => {
                     self.push_tensor(name, index, Some(&part.rows), &mut records).map_err(|cause| fail(0, cause))?;
                 }
                 (Value::List(items), Some(rows)) if items.len() as u64 == rows => {
@@ -95,7 +117,7 @@ impl Batches {
                 }
                 (_, Some(rows)) if holds_tokens(name) && !column.is_null() && name != "position_ids" => {
                     let cause = format!("`{name}` does not have the {} of the ids", text::count(rows, "row"));
-                    return Err(Error::new(&self.file.path, format!("{cause}; save one entry for each row")));
+                    return Err(Error::new(&file.path, format!("{cause}; save one entry for each row")));
                 }
                 // What is left belongs to every row: a setting, the batch's images, positions that are broadcast.
                 _ => {
@@ -108,7 +130,7 @@ impl Batches {
         Ok(records)
     }
 
-    fn push_cell(&self, name: &str, cell: &Value, record: &mut Record) -> Result<(), String> {
+    fn push_cell(&mut self, name: &str, cell: &Value, record: &mut Record) -> Result<(), String> {
         match cell {
             Value::Tensor(index) => self.push_tensor(name, *index, None, std::slice::from_mut(record)),
             _ => record.push(name.to_owned(), without_tensors(cell)),
@@ -117,35 +139,46 @@ impl Batches {
 
     /// Gives each record its row of the tensor or, without `rows`, one record all of it.
     fn push_tensor(
-        &self,
+        &mut self,
         name: &str,
         index: usize,
         rows: Option<&Range<u64>>,
         records: &mut [Record],
     ) -> Result<(), String> {
-        let tensor = &self.file.tensors[index];
+        let file = &self.batches.file;
+        let tensor = &file.tensors[index];
         let shape = &tensor.shape[usize::from(rows.is_some())..];
         let width: u64 = shape.iter().product();
-        let is_tokens = holds_tokens(name) && !shape.is_empty();
-        if !is_tokens && width != 1 {
+        let is_nested = shape.iter().filter(|&&size| size > 1).count() > 1;
+        let is_tokens = holds_tokens(name) && !shape.is_empty() && !(is_nested && may_be_nested(name));
+        let is_marks = matches!(name, "start_positions" | "end_positions") && width > 1;
+        if !is_tokens && !is_marks && width != 1 {
             records.iter_mut().for_each(|record| record.fields.push((name.to_owned(), describe(tensor).into())));
             return Ok(());
-        } else if shape.iter().filter(|&&size| size > 1).count() > 1 || width > (ROW_BYTES / 8) as u64 {
+        } else if is_nested || width > (ROW_BYTES / 8) as u64 {
             let most = text::grouped((ROW_BYTES / 8) as u64);
             return Err(format!("`{name}` is a {}; save it as [rows, tokens], up to {most} tokens", describe(tensor)));
         }
         let (size, width) = (tensor.dtype.size(), width as usize);
         let mut bytes = vec![0; records.len() * width * size];
         let first = rows.map_or(0, |rows| rows.start * width as u64);
-        ElementReader::new(&self.file, tensor)
-            .and_then(|mut reader| reader.read(first, &mut bytes))
-            .map_err(|fault| fault.to_string())?;
+        // A list of tensors has one for each row, and their files must not all stay open.
+        let mut passing = None;
+        let open = || ElementReader::new(file, tensor).map_err(|fault| fault.to_string());
+        let reader = match self.open.entry(index) {
+            Entry::Occupied(kept) => kept.into_mut(),
+            Entry::Vacant(place) if rows.is_some() => place.insert(open()?),
+            Entry::Vacant(_) => passing.insert(open()?),
+        };
+        reader.read(first, &mut bytes).map_err(|fault| fault.to_string())?;
         let unread = || format!("`{name}` is {}, which is not read; save it as int64", tensor.dtype);
         let mut values = bytes.chunks_exact(size).map(|bytes| element(tensor.dtype, bytes).ok_or_else(unread));
         for record in records {
             if is_tokens {
                 let tokens = values.by_ref().take(width).map(|value| integer(name, &value?));
                 record.push_tokens(name.to_owned(), tokens.collect::<Result<_, _>>()?);
+            } else if is_marks {
+                record.push(name.to_owned(), Value::List(values.by_ref().take(width).collect::<Result<_, _>>()?))?;
             } else {
                 record.push(name.to_owned(), values.next().transpose()?.unwrap_or_default())?;
             }
@@ -157,7 +190,7 @@ impl Batches {
 impl Batch {
     fn new(columns: Columns, file: &Checkpoint) -> Result<Self, String> {
         let shape = |index: &usize| &file.tensors[*index].shape[..];
-        let rows = match columns.iter().find(|(name, _)| is_ids(name)).map(|(_, ids)| ids) {
+        let rows = match ids(&columns).or_else(|| texts(&columns)) {
             Some(Value::Tensor(index)) if shape(index).len() > 1 && shape(index)[1..].contains(&0) => {
                 return Err("its rows have no tokens; save the batch again".to_owned());
             }
@@ -176,19 +209,27 @@ impl Batch {
     }
 }
 
-fn is_ids(column: &str) -> bool {
-    matches!(column, "input_ids" | "chosen_input_ids" | "chosen_ids")
+fn ids(columns: &[(String, Value)]) -> Option<&Value> {
+    const NAMES: [&str; 5] = ["input_ids", "chosen_input_ids", "chosen_ids", "completion_input_ids", "completion_ids"];
+    columns.iter().find(|(name, _)| NAMES.contains(&name.as_str())).map(|(_, column)| column)
 }
 
-/// Every dict with ids, however it is wrapped: in a `BatchEncoding`, a list, or a dict of other things.
-fn find_batches(tree: Value, found: &mut Vec<Columns>) {
+/// A column with a text or a conversation for each row.
+fn texts(columns: &[(String, Value)]) -> Option<&Value> {
+    const NAMES: [&str; 6] = ["text", "prompt", "completion", "chosen", "messages", "conversations"];
+    let mut named = columns.iter().filter(|(name, _)| NAMES.contains(&name.as_str())).map(|(_, column)| column);
+    named.find(|column| matches!(column.items(), [Value::Text(_) | Value::List(_), ..]))
+}
+
+/// Every dict of rows, however it is wrapped: in a `BatchEncoding`, a list, or a dict of other things.
+fn find_batches(tree: Value, leading: fn(&[(String, Value)]) -> Option<&Value>, found: &mut Vec<Columns>) {
     match tree {
-        Value::Map(mut columns) if columns.iter().any(|(name, _)| is_ids(name)) => {
+        Value::Map(mut columns) if leading(&columns).is_some() => {
             columns.retain(|(name, _)| name != "__class__");
             found.push(columns);
         }
-        Value::Map(entries) => entries.into_iter().for_each(|(_, child)| find_batches(child, found)),
-        Value::List(items) => items.into_iter().for_each(|child| find_batches(child, found)),
+        Value::Map(entries) => entries.into_iter().for_each(|(_, child)| find_batches(child, leading, found)),
+        Value::List(items) => items.into_iter().for_each(|child| find_batches(child, leading, found)),
         _ => {}
     }
 }

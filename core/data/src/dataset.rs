@@ -14,17 +14,22 @@ use crate::layout::Layouts;
 use crate::limits::CHUNKS_AHEAD;
 use crate::model::ModelFiles;
 use crate::record::{OwnedRow, Record, Tokens};
+use crate::table::{Kind, Table};
 use crate::{Error, ShownRow};
 
-/// A file of training data, with what is needed to read it as the model will.
+/// Training data, with what is needed to read it as the model will.
 pub struct Dataset {
     path: PathBuf,
-    file: OpenFile,
-    /// `None` for JSON.
-    batches: Option<Batches>,
+    size: u64,
+    container: Container,
     layouts: Layouts,
     info: Data,
-    max_length: Option<u64>,
+}
+
+enum Container {
+    Json(OpenFile),
+    Table(Table),
+    Batches(Box<Batches>),
 }
 
 /// Some rows in file order, and how far into the file they reach.
@@ -37,31 +42,21 @@ struct Chunk {
 type Chunks<'a> = Box<dyn FnMut() -> Result<Option<Chunk>, Error> + Send + 'a>;
 
 impl Dataset {
-    /// Opens a file, whose content decides its format. The tokenizer, the chat template and the configs each come
-    /// from the first of `model_folders` that has them; the tokenizer is loaded when a row needs it.
+    /// Opens a file, whose content decides its format, or a folder of shards. The tokenizer, the chat template and the
+    /// configs each come from the first of `model_folders` that has them; the tokenizer is loaded when a row needs it.
     pub fn open(path: &Path, model_folders: &[PathBuf], recipe: &Recipe) -> Result<Self, Error> {
-        if path.is_dir() {
-            return Err(Error::new(path, "it is a folder; name one data file, or export it with `dataset.to_json`"));
-        }
-        let file = OpenFile::open(path).map_err(|cause| Error::new(path, cause))?;
-        let head = file.bytes(0, 16).map_err(|cause| Error::new(path, cause))?;
-        let batches = match head[..] {
-            [b'P', b'A', b'R', b'1', ..] | [b'A', b'R', b'R', b'O', b'W', b'1', ..] | [0xff, 0xff, 0xff, 0xff, ..] => {
-                return Err(Error::new(path, "Parquet and Arrow are not read; export it with `dataset.to_json`"));
-            }
-            _ if json::is_json(&head) => None,
-            _ => Some(Batches::open(path)?),
+        let (path, size, container) = if path.is_dir() {
+            let table = Table::of_folder(path)?;
+            (table.path.clone(), table.size(), Container::Table(table))
+        } else {
+            let file = OpenFile::open(path).map_err(|cause| Error::new(path, cause))?;
+            (path.to_owned(), file.size, Container::of_file(path, file)?)
         };
-        let is_empty = match &batches {
-            Some(batches) => batches.row_count() == 0,
-            None => Splitter::new(path, &file)?.next_pieces()?.is_empty(),
-        };
-        if is_empty {
-            return Err(Error::new(path, "it is empty: there is no row to train on; check the step that wrote it"));
+        if container.is_empty(&path)? {
+            return Err(Error::new(&path, "it is empty: there is no row to train on; check the step that wrote it"));
         }
         let model = ModelFiles::new(model_folders);
-        let (info, max_length) = (model.info(path), recipe.value("max_length").as_u64().filter(|&most| most > 0));
-        Ok(Self { path: path.to_owned(), file, batches, layouts: Layouts::new(model, recipe), info, max_length })
+        Ok(Self { info: model.info(&path), path, size, container, layouts: Layouts::new(model, recipe) })
     }
 
     /// The path and the model's special tokens.
@@ -69,9 +64,9 @@ impl Dataset {
         self.info.clone()
     }
 
-    /// The file's size in bytes.
+    /// The size of its files in bytes.
     pub fn size(&self) -> u64 {
-        self.file.size
+        self.size
     }
 
     /// Visits every row in file order, up to the first that cannot be read. `progress` gets the bytes newly read.
@@ -80,22 +75,41 @@ impl Dataset {
         progress: &(dyn Fn(u64) + Sync),
         visit: &mut dyn FnMut(&Row) -> ControlFlow<()>,
     ) -> Result<(), Error> {
+        self.owned_rows(progress, &mut |row| {
+            let sequences: Vec<_> = row.sequences.iter().map(Tokens::as_sequence).collect();
+            visit(&Row::new(row.number, &sequences, &row.fields))
+        })
+    }
+
+    /// The same for a visitor that keeps rows, or needs a span row's marks.
+    pub fn owned_rows(
+        &self,
+        progress: &(dyn Fn(u64) + Sync),
+        visit: &mut dyn FnMut(OwnedRow) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
         let mut next_chunk = self.chunks(None)?;
         // A pool of its own, since the caller may be holding the global pool's only thread.
         let pool = rayon::ThreadPoolBuilder::new().build().map_err(|cause| Error::new(&self.path, cause))?;
         let (sender, chunks) = mpsc::sync_channel(CHUNKS_AHEAD);
         std::thread::scope(|scope| {
             scope.spawn(move || {
-                let read = std::iter::from_fn(|| pool.install(&mut next_chunk).transpose());
-                // The visitor hangs up when it has had enough, or has met a fault.
-                read.map(|chunk| sender.send(chunk)).take_while(Result::is_ok).for_each(drop);
+                while let Some(chunk) = pool.install(&mut next_chunk).transpose() {
+                    let has_failed = chunk.is_err();
+                    // The visitor hangs up when it has had enough.
+                    if sender.send(chunk).is_err() || has_failed {
+                        break;
+                    }
+                }
             });
             let mut reported = 0;
             for chunk in chunks {
                 let Chunk { rows, bytes_read } = chunk?;
-                progress(bytes_read - std::mem::replace(&mut reported, bytes_read));
-                if visit_all(rows, visit)?.is_break() {
-                    return Ok(());
+                let reached = bytes_read.clamp(reported, self.size);
+                progress(reached - std::mem::replace(&mut reported, reached));
+                for row in rows {
+                    if visit(row?).is_break() {
+                        return Ok(());
+                    }
                 }
             }
             progress(self.size() - reported);
@@ -108,7 +122,7 @@ impl Dataset {
         let mut next_chunk = self.chunks(Some(number))?;
         while let Some(chunk) = next_chunk()? {
             if let Some(row) = chunk.rows.into_iter().next() {
-                return Ok(ShownRow::new(row?, self.layouts.tokenizer_if_any(&self.path)?, self.max_length));
+                return Ok(ShownRow::new(row?, self.layouts.tokenizer_if_any(&self.path)?, self.layouts.max_length));
             }
         }
         let numbering = "rows count from 1, and in JSON Lines a row's number is its line";
@@ -117,25 +131,47 @@ impl Dataset {
 
     /// The chunks of the file, with all their rows or with `only` one.
     fn chunks(&self, only: Option<u64>) -> Result<Chunks<'_>, Error> {
-        let is_wanted = move |number: u64| only.is_none_or(|only| only == number);
-        if let Some(batches) = &self.batches {
-            let (mut parts, total) = (batches.parts(), batches.row_count());
-            return Ok(Box::new(move || {
-                let Some(part) = parts.next() else { return Ok(None) };
-                let records = (part.first_number..).zip(batches.read(&part)?).filter(|(number, _)| is_wanted(*number));
-                let rows = records.map(|(number, record)| {
-                    self.lay_out(number, record).map_err(|cause| Error::at_row(&self.path, number, cause))
-                });
-                Ok(Some(Chunk { rows: rows.collect(), bytes_read: self.size() / total * (part.first_number - 1) }))
-            }));
+        match &self.container {
+            Container::Json(file) => self.json_chunks(file, only),
+            Container::Table(table) => Ok(self.table_chunks(table, only)),
+            Container::Batches(batches) => Ok(self.batch_chunks(batches, only)),
         }
-        let mut splitter = Splitter::new(&self.path, &self.file)?;
+    }
+
+    fn table_chunks<'a>(&'a self, table: &'a Table, only: Option<u64>) -> Chunks<'a> {
+        let mut parts = table.parts();
+        Box::new(move || {
+            let Some(part) = parts.next().transpose()? else { return Ok(None) };
+            let numbered = (0..part.row_count()).into_par_iter().map(|row| (row, part.first_number + row as u64));
+            let rows = numbered.filter(|(_, number)| is_wanted(only, *number)).map(|(row, number)| {
+                let laid_out = part.record(row).and_then(|record| self.lay_out(number, record));
+                laid_out.map_err(|cause| Error::at_row(part.path, number, cause))
+            });
+            Ok(Some(Chunk { rows: rows.collect(), bytes_read: part.bytes_read }))
+        })
+    }
+
+    fn batch_chunks<'a>(&'a self, batches: &'a Batches, only: Option<u64>) -> Chunks<'a> {
+        let (mut parts, mut reader, total) = (batches.parts(), batches.reader(), batches.row_count());
+        Box::new(move || {
+            let Some(part) = parts.next() else { return Ok(None) };
+            let records = reader.read(&part)?.into_par_iter().enumerate();
+            let numbered = records.map(|(row, record)| (part.first_number + row as u64, record));
+            let rows = numbered.filter(|(number, _)| is_wanted(only, *number)).map(|(number, record)| {
+                self.lay_out(number, record).map_err(|cause| Error::at_row(&self.path, number, cause))
+            });
+            Ok(Some(Chunk { rows: rows.collect(), bytes_read: self.size / total * (part.first_number - 1) }))
+        })
+    }
+
+    fn json_chunks<'a>(&'a self, file: &'a OpenFile, only: Option<u64>) -> Result<Chunks<'a>, Error> {
+        let mut splitter = Splitter::new(&self.path, file)?;
         Ok(Box::new(move || {
             let pieces = splitter.next_pieces()?;
             if pieces.is_empty() {
                 return Ok(None);
             }
-            let rows = pieces.par_iter().filter(|piece| is_wanted(piece.number)).map(|piece| {
+            let rows = pieces.par_iter().filter(|piece| is_wanted(only, piece.number)).map(|piece| {
                 let record = json::parse(piece.text).map_err(|invalid| {
                     let before = &piece.text[..invalid.offset.min(piece.text.len())];
                     Error::at_line(&self.path, piece.line + json::line_ends(before), invalid.cause)
@@ -152,16 +188,25 @@ impl Dataset {
     }
 }
 
-fn visit_all(
-    rows: Vec<Result<OwnedRow, Error>>,
-    visit: &mut dyn FnMut(&Row) -> ControlFlow<()>,
-) -> Result<ControlFlow<()>, Error> {
-    for row in rows {
-        let row = row?;
-        let sequences: Vec<_> = row.sequences.iter().map(Tokens::as_sequence).collect();
-        if visit(&Row::new(row.number, &sequences, &row.fields)).is_break() {
-            return Ok(ControlFlow::Break(()));
-        }
+impl Container {
+    fn of_file(path: &Path, file: OpenFile) -> Result<Self, Error> {
+        let head = file.bytes(0, 16).map_err(|cause| Error::new(path, cause))?;
+        Ok(match Kind::of(&head) {
+            Some(_) => Self::Table(Table::of_file(path)?),
+            None if json::is_json(&head) => Self::Json(file),
+            None => Self::Batches(Box::new(Batches::open(path)?)),
+        })
     }
-    Ok(ControlFlow::Continue(()))
+
+    fn is_empty(&self, path: &Path) -> Result<bool, Error> {
+        Ok(match self {
+            Self::Json(file) => Splitter::new(path, file)?.next_pieces()?.is_empty(),
+            Self::Table(table) => table.parts().next().transpose()?.is_none(),
+            Self::Batches(batches) => batches.row_count() == 0,
+        })
+    }
+}
+
+fn is_wanted(only: Option<u64>, number: u64) -> bool {
+    only.is_none_or(|only| only == number)
 }

@@ -10,3 +10,5 @@ pub const CHUNK_ROWS: usize = 16_384;
 pub const ROW_BYTES: usize = 64 << 20;
 /// Instructions for one rendering of a chat template. Real ones take a few hundred a message.
 pub const TEMPLATE_FUEL: u64 = 5_000_000;
+/// The tokens of one UIE row, once its windows are padded.
+pub const SPAN_TOKENS: usize = 1 << 20;

@@ -39,6 +39,16 @@ impl ModelFiles {
         self.configs.last()?.get("model_type").as_str()
     }
 
+    /// The `tokenizer.json` or else a WordPiece `vocab.txt`. ERNIE-M's is only an index into a SentencePiece model.
+    pub fn tokenizer(&self) -> Option<PathBuf> {
+        let is_word_piece = |list: &PathBuf| {
+            ["sentencepiece.bpe.model", "spm_cased_simp_sampled.model", "bpe.codes", "merges.txt"]
+                .iter()
+                .all(|other| !list.with_file_name(other).exists())
+        };
+        self.find("tokenizer.json").or_else(|| self.find("vocab.txt").filter(is_word_piece))
+    }
+
     pub fn check_tokenizer_settings(&self) -> Result<(), Error> {
         let mut paths = ["tokenizer_config.json", "special_tokens_map.json"].into_iter().filter_map(|n| self.find(n));
         paths.try_for_each(|path| read_json(&path).map(drop))
@@ -119,7 +129,7 @@ pub fn read_text(path: &Path) -> Result<String, Error> {
     text::read(&file).map_err(|cause| Error::new(path, cause))
 }
 
-fn read_json(path: &Path) -> Result<Value, Error> {
+pub fn read_json(path: &Path) -> Result<Value, Error> {
     json::parse(&read_text(path)?).map_err(|cause| Error::new(path, format!("{cause}; restore the file")))
 }
 

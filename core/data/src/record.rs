@@ -13,7 +13,7 @@ const TOKEN_COLUMNS: &[&str] = &[
     "seq_lengths",
     "token_type_ids",
 ];
-const PREFIXES: &[&str] = &["chosen_", "rejected_", "prompt_"];
+const PREFIXES: &[&str] = &["chosen_", "rejected_", "prompt_", "completion_"];
 
 pub fn holds_tokens(column: &str) -> bool {
     TOKEN_COLUMNS.contains(&column)
@@ -43,6 +43,21 @@ pub fn integer(column: &str, value: &Value) -> Result<i64, String> {
     })
 }
 
+/// Whether a column with several values for each token is sound, as GLM's positions and square masks are.
+/// Rules have nothing to say of those.
+pub fn may_be_nested(column: &str) -> bool {
+    matches!(column, "position_ids" | "attention_mask")
+}
+
+/// Whether a token column's name is used for something else: a nested column, or a classifier's names or scores.
+fn is_beside_tokens(column: &str, items: &[Value]) -> bool {
+    let is_class = |item: &Value| matches!(item, Value::Text(_) | Value::Float(_));
+    match column {
+        "labels" => items.iter().all(is_class) && items.iter().any(|item| integer(column, item).is_err()),
+        _ => may_be_nested(column) && matches!(items, [Value::List(_), ..]),
+    }
+}
+
 /// One row's columns.
 #[derive(Debug, Default)]
 pub struct Record {
@@ -66,6 +81,10 @@ impl Record {
             Value::List(items) => {
                 // A tokenizer asked for tensors wraps one row in a batch of one.
                 let items = if let [Value::List(only)] = &items[..] { only } else { &items };
+                if is_beside_tokens(&column, items) {
+                    self.fields.push((column, Value::List(items.clone())));
+                    return Ok(());
+                }
                 let tokens = items.iter().map(|item| integer(&column, item)).collect::<Result<_, _>>()?;
                 self.push_tokens(column, tokens);
             }
@@ -93,6 +112,13 @@ impl Record {
         };
         self.tokens.iter().rposition(is_wanted).map(|found| self.tokens.remove(found).1)
     }
+
+    /// Takes a token column that a sequence has no place for, and lets plugins see it among the fields.
+    pub fn publish_tokens(&mut self, column: &str) -> Option<Vec<i64>> {
+        let tokens = self.take_tokens("", column)?;
+        self.fields.iter_mut().rfind(|(name, _)| name == column)?.1 = tokens.clone().into();
+        Some(tokens)
+    }
 }
 
 /// The owner of a [`Sequence`]'s tokens.
@@ -102,6 +128,19 @@ pub struct Tokens {
     pub ids: Vec<i64>,
     pub labels: Vec<i64>,
     pub attention: Option<Vec<i64>>,
+    /// Only a span row has them. Its labels are all ignored.
+    pub marks: Option<Box<Marks>>,
+}
+
+/// What a span row has for each token. In a faulty row the lengths differ.
+#[derive(Debug)]
+pub struct Marks {
+    /// 1 where an answer starts.
+    pub starts: Vec<f32>,
+    /// 1 on an answer's last token.
+    pub ends: Vec<f32>,
+    pub types: Option<Vec<i64>>,
+    pub positions: Option<Vec<i64>>,
 }
 
 impl Tokens {

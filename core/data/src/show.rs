@@ -34,23 +34,30 @@ pub struct ShownToken {
     pub attended: bool,
     /// Whether it lies past `max_length`.
     pub cut: bool,
+    /// In a span row, whether an answer starts here, and whether one ends.
+    pub span: [bool; 2],
 }
 
 impl ShownRow {
     pub(crate) fn new(row: OwnedRow, tokenizer: Option<&Tokenizer>, max_length: Option<u64>) -> Self {
         let show = |tokens: &Tokens| {
             let shown = tokens.ids.iter().enumerate().map(|(at, &id)| {
+                let is_marked = |marks: &[f32]| marks.get(at).is_some_and(|&mark| mark != 0.0);
                 let label = tokens.labels.get(at).copied().filter(|&label| label != IGNORE_INDEX);
                 ShownToken {
                     id,
                     text: tokenizer.and_then(|tokenizer| tokenizer.text_of(id)),
                     label,
-                    supervised: at > 0 && label.is_some(),
+                    supervised: at > 0 && label.is_some() || tokens.marks.is_some(),
                     attended: tokens.attention.as_ref().is_none_or(|mask| mask.get(at).is_some_and(|&bit| bit != 0)),
                     cut: max_length.is_some_and(|most| at as u64 >= most),
+                    span: tokens.marks.as_ref().map_or([false; 2], |it| [is_marked(&it.starts), is_marked(&it.ends)]),
                 }
             });
-            ShownSequence { side: tokens.side, tokens: shown.collect() }
+            let mut shown: Vec<_> = shown.collect();
+            // A span row is mostly padding.
+            while tokens.marks.is_some() && shown.pop_if(|last| !last.attended && last.span == [false; 2]).is_some() {}
+            ShownSequence { side: tokens.side, tokens: shown }
         };
         let columns = row.fields.entries().iter().map(|(name, _)| name.clone()).collect();
         Self { number: row.number, columns, sequences: row.sequences.iter().map(show).collect() }

@@ -30,6 +30,9 @@ pub struct TokenView {
     pub supervised: bool,
     pub attended: bool,
     pub cut: bool,
+    /// In a span row: `start`, `end` or both.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub span: Vec<&'static str>,
 }
 
 /// The request's one path, if it has one, gives the tokenizer and the recipe. It need not hold weights.
@@ -55,22 +58,20 @@ pub fn show_row(request: &Request, number: u64) -> Result<RowView, String> {
 impl RowView {
     pub(crate) fn of(data: &Dataset, number: u64) -> Result<Self, String> {
         let shown = data.show(number).map_err(|error| error.to_string())?;
-        let token = |ShownToken { id, text, label, supervised, attended, cut }| TokenView {
+        let token = |ShownToken { id, text, label, supervised, attended, cut, span }| TokenView {
             id,
             text,
             label,
             supervised: supervised && !cut,
             attended,
             cut,
+            span: ["start", "end"].into_iter().zip(span).filter_map(|(name, is_it)| is_it.then_some(name)).collect(),
         };
         let sequence = |shown: ShownSequence| SequenceView {
             side: shown.side.name(),
             tokens: shown.tokens.into_iter().map(token).collect(),
         };
-        Ok(Self {
-            row: shown.number,
-            columns: shown.columns,
-            sequences: shown.sequences.into_iter().map(sequence).collect(),
-        })
+        let sequences = shown.sequences.into_iter().map(sequence).collect();
+        Ok(Self { row: shown.number, columns: shown.columns, sequences })
     }
 }

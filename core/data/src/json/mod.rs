@@ -7,4 +7,4 @@ mod split;
 
 pub use encoding::is_json;
 pub use parse::parse;
-pub use split::{Splitter, line_ends};
+pub use split::{LFS_POINTER, Splitter, line_ends};

@@ -10,6 +10,8 @@ use super::encoding::{BYTE_ORDER_MARK, Utf8Reader};
 use crate::Error;
 use crate::limits::{CHUNK_ROWS, ROW_BYTES};
 
+pub const LFS_POINTER: &str = "this is a Git LFS pointer, not the data; run `git lfs pull`";
+
 /// One row's text.
 pub struct Piece<'a> {
     pub number: u64,
@@ -124,9 +126,7 @@ impl<'a> Splitter<'a> {
                 }
                 ([b'{', ..], Shape::Lines) => return Ok(line_length().map(|length| self.take(length))),
                 ([b'{', ..], _) => return Ok(object_length(rest).or(to_end).map(|length| self.take(length))),
-                _ if rest.starts_with(b"version https://git-lfs") => {
-                    return Err("this is a Git LFS pointer, not the data; run `git lfs pull`");
-                }
+                _ if rest.starts_with(b"version https://git-lfs") => return Err(LFS_POINTER),
                 _ => return Err("a row must be a JSON object, such as {\"text\": \"...\"}; convert or remove this"),
             };
             self.at += skipped;

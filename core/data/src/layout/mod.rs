@@ -1,7 +1,9 @@
 //! A record's columns as the sequences that enter the model.
 
+mod columns;
 mod packed;
 mod raw;
+mod span;
 mod tokenized;
 
 use std::path::Path;
@@ -13,12 +15,17 @@ use crate::Error;
 use crate::model::ModelFiles;
 use crate::record::{Record, Tokens};
 use crate::text::Tokenizer;
+use columns::Columns;
 use raw::{RawRow, Supervise};
+use span::RawSpans;
 
 pub struct Layouts {
     model: ModelFiles,
     tokenizer: OnceLock<Result<Tokenizer, String>>,
+    has_tokenizer: bool,
     supervise: Supervise,
+    columns: Columns,
+    pub max_length: Option<u64>,
 }
 
 impl Layouts {
@@ -28,7 +35,14 @@ impl Layouts {
             Some(setting) if setting.source == Source::Framework => Supervise::AllButPrompts,
             Some(_) => Supervise::All,
         };
-        Self { model, tokenizer: OnceLock::new(), supervise }
+        Self {
+            has_tokenizer: model.tokenizer().is_some(),
+            model,
+            tokenizer: OnceLock::new(),
+            supervise,
+            columns: Columns::new(recipe),
+            max_length: recipe.value("max_length").as_u64().filter(|&most| most > 0),
+        }
     }
 
     /// Empty when the row has images, whose tokens only the model's processor knows, or fits no layout.
@@ -37,14 +51,20 @@ impl Layouts {
             return Ok(Vec::new());
         }
         let sequences = tokenized::sequences(record)?;
-        match sequences.is_empty().then(|| RawRow::recognise(record)).flatten() {
+        if !sequences.is_empty() || !self.columns.rename(record) {
+            return Ok(sequences);
+        } else if let Some(row) = RawSpans::recognise(record) {
+            // Spans count characters, so they can be checked with no tokenizer.
+            return if self.has_tokenizer { row.tokenize(self.tokenizer()?, self.max_length) } else { Ok(sequences) };
+        }
+        match RawRow::recognise(record, &self.columns.text) {
             Some(row) => row.tokenize(record, self.tokenizer()?, self.supervise),
             None => Ok(sequences),
         }
     }
 
     pub fn tokenizer_if_any(&self, data: &Path) -> Result<Option<&Tokenizer>, Error> {
-        let tokenizer = self.model.find("tokenizer.json").map(|_| self.tokenizer());
+        let tokenizer = self.has_tokenizer.then(|| self.tokenizer());
         tokenizer.transpose().map_err(|cause| Error::new(data, cause))
     }
 
@@ -55,7 +75,7 @@ impl Layouts {
             let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().map_err(|cause| cause.to_string())?;
             let loaded =
                 std::thread::scope(|scope| scope.spawn(|| pool.install(|| Tokenizer::load(&self.model))).join());
-            loaded.unwrap_or_else(|_| Err("the model's tokenizer.json could not be loaded; restore it".to_owned()))
+            loaded.unwrap_or_else(|_| Err("the model's tokenizer could not be loaded; restore it".to_owned()))
         };
         self.tokenizer.get_or_init(load).as_ref().map_err(String::clone)
     }
@@ -67,7 +87,7 @@ fn has_media(record: &Record) -> bool {
         |part: &Value| KINDS.iter().any(|kind| part.get("type").as_str().is_some_and(|t| t.contains(kind)));
     record.fields.iter().filter(|(_, value)| !value.is_null()).any(|(name, value)| {
         let is_media = name.starts_with("pixel_values") || KINDS.contains(&name.strip_suffix('s').unwrap_or(name));
-        let is_blank = value.as_str() == Some("") || *value == Value::List(Vec::new());
+        let is_blank = value.as_str() == Some("") || [Value::List(Vec::new()), false.into()].contains(value);
         is_media && !is_blank || value.items().iter().any(|turn| turn.get("content").items().iter().any(is_media_part))
     })
 }

@@ -29,6 +29,7 @@ pub fn split(row: Tokens, record: &mut Record) -> Result<Vec<Tokens>, String> {
         ids: row.ids[ends[0]..ends[1]].to_vec(),
         labels: row.labels[ends[0]..ends[1]].to_vec(),
         attention: row.attention.as_ref().map(|mask| mask[ends[0]..ends[1]].to_vec()),
+        marks: None,
     });
     Ok(documents.collect())
 }

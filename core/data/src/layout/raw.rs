@@ -27,8 +27,8 @@ pub enum RawRow {
 }
 
 impl RawRow {
-    pub fn recognise(record: &Record) -> Option<Self> {
-        let column = |name| Content::of(record.field(name));
+    pub fn recognise(record: &Record, text_column: &str) -> Option<Self> {
+        let column = |name: &str| Content::of(record.field(name));
         let prompt = column("prompt");
         if let (Some(chosen), Some(rejected)) = (column("chosen"), column("rejected")) {
             let prompt = prompt.map(|prompt| prompt.into_prompt_for(&chosen));
@@ -46,7 +46,7 @@ impl RawRow {
         }
         let turns =
             ["messages", "conversations"].into_iter().filter_map(column).find(|c| matches!(c, Content::Turns(_)));
-        turns.or_else(|| column("text")).map(Self::Whole)
+        turns.or_else(|| column(text_column)).map(Self::Whole)
     }
 
     pub fn tokenize(
@@ -63,7 +63,7 @@ impl RawRow {
         match self {
             Self::Whole(Content::Turns(turns)) if supervise == Supervise::Completion => {
                 let (ids, labels) = Chat::new(tokenizer, record)?.encode_with_labels(turns)?;
-                Ok(vec![Tokens { side: Side::Single, ids, labels, attention: None }])
+                Ok(vec![Tokens { side: Side::Single, ids, labels, attention: None, marks: None }])
             }
             Self::Whole(content) => Ok(vec![supervised_from(0, Side::Single, encode(content, false)?)]),
             Self::Answered(prompt, wholes) => {
@@ -144,5 +144,5 @@ fn shared_length<T: PartialEq>(one: &[T], other: &[T]) -> usize {
 fn supervised_from(start: usize, side: Side, ids: Vec<i64>) -> Tokens {
     let mut labels = ids.clone();
     labels[..start].fill(IGNORE_INDEX);
-    Tokens { side, ids, labels, attention: None }
+    Tokens { side, ids, labels, attention: None, marks: None }
 }

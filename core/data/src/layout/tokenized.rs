@@ -2,7 +2,7 @@
 
 use ckpt_audit_sdk::{IGNORE_INDEX, Side};
 
-use super::packed;
+use super::{packed, span};
 use crate::record::{Record, Tokens};
 
 pub fn sequences(record: &mut Record) -> Result<Vec<Tokens>, String> {
@@ -11,7 +11,15 @@ pub fn sequences(record: &mut Record) -> Result<Vec<Tokens>, String> {
         let sides = [(Side::Chosen, "chosen_", chosen), (Side::Rejected, "rejected_", rejected)];
         return Ok(sides.map(|(side, prefix, ids)| label(record, side, prefix, ids, prompt.as_deref())).into());
     }
-    let Some(ids) = record.take_tokens("", "input_ids") else { return Ok(Vec::new()) };
+    let Some(ids) = record.take_tokens("", "input_ids") else {
+        let completion = ids(record, "completion_");
+        return Ok(Vec::from_iter(
+            completion.map(|ids| label(record, Side::Single, "completion_", ids, prompt.as_deref())),
+        ));
+    };
+    if span::is_tokenized(record) {
+        return Ok(vec![span::tokenized(record, ids)]);
+    }
     let tokens = label(record, Side::Single, "", ids, None);
     packed::split(tokens, record)
 }
@@ -23,7 +31,7 @@ fn ids(record: &mut Record, prefix: &str) -> Option<Vec<i64>> {
 fn label(record: &mut Record, side: Side, prefix: &str, mut ids: Vec<i64>, prompt: Option<&[i64]>) -> Tokens {
     let mut attention = record.take_tokens(prefix, "attention_mask");
     if let Some(labels) = record.take_tokens(prefix, "labels") {
-        return Tokens { side, ids, labels, attention };
+        return Tokens { side, ids, labels, attention, marks: None };
     }
     let mut labels = ids.clone();
     let masks = ["completion_mask", "assistant_masks"].map(|mask| record.take_tokens(prefix, mask));
@@ -44,5 +52,5 @@ fn label(record: &mut Record, side: Side, prefix: &str, mut ids: Vec<i64>, promp
         }
         None => {}
     }
-    Tokens { side, ids, labels, attention }
+    Tokens { side, ids, labels, attention, marks: None }
 }

@@ -5,6 +5,7 @@ mod classes;
 mod template;
 mod tojson;
 mod tokenizer;
+mod word_piece;
 
 pub use chat::Chat;
 pub use tokenizer::Tokenizer;

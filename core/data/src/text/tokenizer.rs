@@ -1,9 +1,10 @@
-//! The model's `tokenizer.json`, with its special tokens and chat templates.
+//! The model's tokenizer, with its special tokens and chat templates.
 
 use std::borrow::Cow;
 use std::ops::Range;
 
 use super::template::Template;
+use super::word_piece;
 use crate::model::{ModelFiles, read_text};
 
 const SPECIAL_TOKENS: [&str; 7] =
@@ -12,6 +13,8 @@ const SPECIAL_TOKENS: [&str; 7] =
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     end_token: Option<String>,
+    /// The ids of `[CLS]`, `[SEP]` and `[PAD]`.
+    pair_tokens: [Option<u32>; 3],
     /// A template's fault matters only to rows that use it.
     default_template: Result<Option<Template>, String>,
     tool_template: Result<Option<Template>, String>,
@@ -19,13 +22,16 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn load(model: &ModelFiles) -> Result<Self, String> {
-        let path = model.find("tokenizer.json").ok_or(
+        let path = model.tokenizer().ok_or(
             "the row is text, and the model has no tokenizer.json; \
              write one with `tokenizer.save_pretrained`, name the base model with --base, or give tokenized rows",
         )?;
         model.check_tokenizer_settings().map_err(|error| error.to_string())?;
         let invalid = |cause| format!("{} is not a tokenizer ({cause}); restore the file", path.display());
-        let source = read_text(&path).map_err(|error| error.to_string())?;
+        let mut source = read_text(&path).map_err(|error| error.to_string())?;
+        if path.ends_with("vocab.txt") {
+            source = word_piece::describe(&source, model);
+        }
         let mut inner = tokenizers::Tokenizer::from_bytes(source).map_err(invalid)?;
         // The file remembers the last call's settings, which transformers resets too.
         inner.with_padding(None);
@@ -44,7 +50,10 @@ impl Tokenizer {
             found.map(|(path, source)| Template::compile(path, &source, &tokens)).transpose()
         };
         let (default_template, tool_template) = (template("default"), template("tool_use"));
-        Ok(Self { end_token: special("eos_token"), default_template, tool_template, inner })
+        let [_, cls, sep, pad, _] = word_piece::SPECIAL_TOKENS;
+        let pair_tokens =
+            [cls, sep, pad].map(|(name, usual)| inner.token_to_id(model.special_token(name).unwrap_or(usual)));
+        Ok(Self { end_token: special("eos_token"), pair_tokens, default_template, tool_template, inner })
     }
 
     pub(super) fn template(&self, has_tools: bool) -> Result<&Template, String> {
@@ -72,13 +81,22 @@ impl Tokenizer {
 
     /// Each token with the bytes of `text` that it covers. No special token is added.
     pub(super) fn encode_with_places(&self, text: &str) -> Result<Vec<(i64, Range<usize>)>, String> {
-        let encoding = self.inner.encode(text, false).map_err(failed)?;
-        Ok(encoding
-            .get_ids()
-            .iter()
-            .zip(encoding.get_offsets())
-            .map(|(&id, &(from, to))| (id.into(), from..to))
-            .collect())
+        self.inner.encode(text, false).map(placed).map_err(failed)
+    }
+
+    /// The same, with places counted in characters.
+    pub fn encode_with_characters(&self, text: &str) -> Result<Vec<(i64, Range<usize>)>, String> {
+        self.inner.encode_char_offsets(text, false).map(placed).map_err(failed)
+    }
+
+    /// The tokens that begin a pair of texts, end each, and pad them.
+    pub fn pair_tokens(&self) -> Result<[i64; 3], String> {
+        match self.pair_tokens {
+            [Some(cls), Some(sep), Some(pad)] => Ok([cls, sep, pad].map(i64::from)),
+            _ => Err("the row has spans, and the model's tokenizer lacks [CLS], [SEP] or [PAD]; \
+                      give the UIE model that trains on it"
+                .to_owned()),
+        }
     }
 
     /// Whether this is a control token, such as one that ends a turn.
@@ -96,6 +114,10 @@ impl Tokenizer {
         // SentencePiece drops the space before a text's first word.
         Some(if spelling.starts_with('▁') { spelling.replace('▁', " ") } else { text })
     }
+}
+
+fn placed(encoding: tokenizers::Encoding) -> Vec<(i64, Range<usize>)> {
+    encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(from, to))| (id.into(), from..to)).collect()
 }
 
 fn failed(cause: tokenizers::Error) -> String {

@@ -4,6 +4,7 @@
 
 use std::fs;
 use std::ops::ControlFlow;
+use std::path::Path;
 
 use ckpt_audit_data::{Dataset, Error};
 use ckpt_audit_sdk::{IGNORE_INDEX, Recipe, Setting, Source, Value};
@@ -61,16 +62,19 @@ impl Model {
     pub fn open(&self, data: impl AsRef<[u8]>) -> Result<Dataset, Error> {
         let path = self.folder.path().join("rows.data");
         fs::write(&path, data).unwrap();
-        Dataset::open(&path, &[self.folder.path().to_owned()], &self.recipe)
+        self.open_path(&path)
+    }
+
+    fn open_path(&self, path: &Path) -> Result<Dataset, Error> {
+        Dataset::open(path, &[self.folder.path().to_owned()], &self.recipe)
     }
 
     pub fn read(&self, data: impl AsRef<[u8]>) -> Result<Vec<Read>, Error> {
-        let mut rows = Vec::new();
-        self.open(data)?.rows(&|_| {}, &mut |row| {
-            rows.push((row.number, row.sequences.iter().map(|s| (s.input_ids.to_vec(), s.labels.to_vec())).collect()));
-            ControlFlow::Continue(())
-        })?;
-        Ok(rows)
+        rows_of(&self.open(data)?)
+    }
+
+    pub fn read_path(&self, path: &Path) -> Result<Vec<Read>, Error> {
+        rows_of(&self.open_path(path)?)
     }
 
     /// One row's sequences as words, with the labelled ones in brackets.
@@ -88,4 +92,13 @@ impl Model {
         let message = self.read(data).unwrap_err().to_string();
         assert!(message.contains("rows.data") && message.contains(words), "{message}");
     }
+}
+
+fn rows_of(data: &Dataset) -> Result<Vec<Read>, Error> {
+    let mut rows = Vec::new();
+    data.rows(&|_| {}, &mut |row| {
+        rows.push((row.number, row.sequences.iter().map(|s| (s.input_ids.to_vec(), s.labels.to_vec())).collect()));
+        ControlFlow::Continue(())
+    })?;
+    Ok(rows)
 }
