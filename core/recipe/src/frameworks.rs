@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use ckpt_audit_formats::Checkpoint;
 use ckpt_audit_sdk::{Setting, Source, Value};
 
 use crate::KEYS;
@@ -41,7 +42,11 @@ const SIGNS: [(Framework, &[&str], &[&str]); 8] = [
     (Axolotl, &["sequence_len", "sample_packing", "train_on_inputs", "lora_target_linear"], &["axolotl"]),
     (LlamaFactory, &["finetuning_type", "cutoff_len", "pure_bf16", "lora_target"], &["llamafactory"]),
     (OpenRlhf, &["micro_train_batch_size", "vanilla_loss", "adam_offload"], &["openrlhf"]),
-    (PaddleNlp, &["scale_loss", "amp_master_grad", "amp_custom_black_list", "export_model_dir"], &["paddle"]),
+    (
+        PaddleNlp,
+        &["scale_loss", "amp_master_grad", "amp_custom_black_list", "export_model_dir", "dynamic_max_length"],
+        &["paddle"],
+    ),
     (
         VideoChat2,
         &[
@@ -105,7 +110,12 @@ impl Framework {
             PaddleNlp => vec![("optimizer", "adamw".into()), ("lr", 5e-5.into()), ("batch_size", 8.into())],
             // The language model always runs under float16 autocast; `fp16` only turns on the scaler.
             VideoChat2 => {
-                vec![("autocast", "float16".into()), ("loss_scale", "none".into()), ("order", "shuffled".into())]
+                vec![
+                    ("autocast", "float16".into()),
+                    ("loss_scale", "none".into()),
+                    ("attention", "eager".into()),
+                    ("order", "shuffled".into()),
+                ]
             }
             DeepSpeed | Transformers => Vec::new(),
         };
@@ -135,6 +145,20 @@ pub(crate) fn assume_loading(saved: &mut Layer, given: &Layer) {
     }
 }
 
+/// Only PaddleNLP trains a model that has its config beside Paddle's weights, and UIE has only one loss.
+pub(crate) fn recognise_model(saved: &mut Layer, files: &[&Checkpoint]) {
+    let Some(config) = files.iter().rfind(|file| file.name() == "config.json" && file.metadata.has("model_type"))
+    else {
+        return;
+    };
+    if files.iter().any(|file| file.name().ends_with(".pdparams")) {
+        saved.frameworks.insert(PaddleNlp);
+    }
+    if config.metadata.get("architectures").items().iter().any(|class| matches!(class.as_str(), Some("UIE" | "UIEM"))) {
+        saved.set(setting("loss", "span", Source::Checkpoint, &config.name(), "architectures"));
+    }
+}
+
 fn chosen(layer: &Layer) -> Option<Framework> {
     layer.value("framework").as_str().and_then(Framework::named).or(layer.frameworks.last().copied())
 }
@@ -160,8 +184,21 @@ pub(crate) fn resolve(mut layer: Layer, is_training: bool, has_adapter: bool) ->
             [("@beta1", 0.9), ("@beta2", 0.999)].map(|(key, default)| layer.value(key).as_f64().unwrap_or(default));
         layer.imply(&cause, "betas", betas.to_vec());
     }
+    if layer.switch("@fp4").is_some()
+        && let Some(quantize) = layer.settings.get_mut("quantize")
+        && quantize.value.as_str() == Some("nf4")
+        && quantize.source == Source::Config
+    {
+        quantize.value = "fp4".into();
+    }
     if let Some(framework) = framework {
         layer.imply(&by_framework, "framework", framework.name());
+        // UIE's script sets the trainer's optimizer aside for a bare AdamW, which decays and does not clip.
+        if framework == PaddleNlp && layer.value("loss").as_str() == Some("span") {
+            layer.imply(&by_framework, "weight_decay", 0.01);
+            layer.imply(&by_framework, "max_grad_norm", Value::Null);
+            layer.imply(&by_framework, "max_length", 512);
+        }
         if framework.uses_trainer() && layer.get("optimizer").is_none() {
             layer.imply(&by_framework, "fused", true);
         }
@@ -235,7 +272,9 @@ fn resolve_lora(layer: &mut Layer, framework: Option<Framework>, has_adapter: bo
     };
     if is_off {
         let strength = layer.get("@lora").map_or(Source::Config, |off| off.source);
-        layer.settings.retain(|key, known| !key.starts_with("lora_") || known.source > strength);
+        layer
+            .settings
+            .retain(|key, known| !key.starts_with("lora_") && key != "modules_to_save" || known.source > strength);
     } else if layer.switch("@lora").is_some() && !has_adapter {
         let guess = setting("", true, Source::Default, "", "");
         layer.imply(
@@ -243,6 +282,9 @@ fn resolve_lora(layer: &mut Layer, framework: Option<Framework>, has_adapter: bo
             "lora_r",
             if framework == Some(Trl) { 16 } else { 8 },
         );
+        if matches!(framework, Some(Trl | VideoChat2)) {
+            layer.imply(by_framework, "lora_alpha", 32.0);
+        }
         // The peft versions that VideoChat2 is run with leave a new adapter in the language model's float16.
         if framework == Some(VideoChat2) {
             layer.imply(&guess, "trainable_dtype", "float16");

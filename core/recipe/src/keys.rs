@@ -39,9 +39,16 @@ const ANYWHERE: &[(&str, &[&str])] = &[
     ("loss_reduction", &["loss_reduction"]),
     ("drop_empty", &["drop_empty"]),
     ("supervise", &["supervise"]),
+    ("text_column", &["dataset_text_field"]),
+    ("prompt_column", &["input_key", "prompt_key"]),
+    ("completion_column", &["output_key"]),
+    ("chosen_column", &["chosen_key"]),
+    ("rejected_column", &["rejected_key"]),
+    ("label_column", &["label_key"]),
     ("lora_r", &["lora_r", "lora_rank"]),
     ("lora_alpha", &["lora_alpha"]),
     ("lora_targets", &["lora_targets", "lora_target", "lora_target_modules", "target_modules"]),
+    ("modules_to_save", &["modules_to_save", "lora_modules_to_save", "additional_target"]),
     ("@fp16", &["fp16"]),
     ("@bf16", &["bf16"]),
     ("@pure_bf16", &["pure_bf16"]),
@@ -73,8 +80,19 @@ const IN_TRAINING: &[(&str, &[&str])] = &[
 ];
 
 /// Sections whose settings are not those of training.
-const OTHER_SECTIONS: &[&str] =
-    &["eval", "valid", "test", "generat", "infer", "predict", "sched", "quantization_config", "teacher", "wandb"];
+const OTHER_SECTIONS: &[&str] = &[
+    "eval",
+    "valid",
+    "test",
+    "generat",
+    "infer",
+    "predict",
+    "sched",
+    "quantization_config",
+    "teacher",
+    "wandb",
+    "different_lr",
+];
 const TRAINING_SECTIONS: &[&str] =
     &["optim", "train", "param", "solver", "arg", "config", "cfg", "model", "data", "sft", "dpo", "kto"];
 
@@ -289,8 +307,16 @@ impl Reader<'_> {
             (_, "finetuning_type" | "adapter", _) => self.set(entry, "@lora", word.contains("lora")),
             (_, "lora_target_linear", _) if is_on == Some(true) => self.set(entry, "lora_targets", vec!["all-linear"]),
             (_, "lora_target", "all") => self.set(entry, "lora_targets", vec!["all-linear"]),
-            (_, "load_in_8bit" | "load_in_4bit", _) if is_on != Some(true) => {}
-            (_, "load_in_8bit", _) | (_, "quantization_bit" | "bits", "8") => self.set(entry, "quantize", "int8"),
+            (_, "bnb_4bit_quant_type" | "quantization_type" | "quant_type", "fp4") => self.set(entry, "@fp4", true),
+            (_, "use_flash_attention" | "low_resource", _)
+                if !self.found.layer.frameworks.contains(&Framework::VideoChat2) => {}
+            (_, "use_flash_attention", _) => {
+                self.set(entry, "attention", if is_on == Some(true) { "sdpa" } else { "eager" })
+            }
+            (_, "load_in_8bit" | "load_in_4bit" | "low_resource", _) if is_on != Some(true) => {}
+            (_, "load_in_8bit" | "low_resource", _) | (_, "quantization_bit" | "bits", "8") => {
+                self.set(entry, "quantize", "int8")
+            }
             (_, "load_in_4bit", _) | (_, "quantization_bit" | "bits", "4") => self.set(entry, "quantize", "nf4"),
             (_, "attn_implementation" | "flash_attn", "eager" | "disabled") => self.set(entry, "attention", "eager"),
             (_, "flash_attn" | "flash_attention" | "sdp_attention", _) if is_on == Some(false) => {}

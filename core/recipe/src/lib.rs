@@ -14,6 +14,7 @@ mod syntax;
 mod vocabulary;
 
 pub use advice::advise;
+pub use saved::peak_rate;
 pub use vocabulary::{Assignment, KEYS};
 
 use std::path::{Path, PathBuf};
@@ -68,6 +69,7 @@ impl Given {
     pub fn recipe_for(&self, files: &[&Checkpoint]) -> Recipe {
         let saved::Saved { mut layer, is_training, has_adapter } = saved::read(files);
         frameworks::assume_loading(&mut layer, &self.layer);
+        frameworks::recognise_model(&mut layer, files);
         layer.cover_with(self.layer.clone());
         let mut recipe = Recipe::default();
         recipe.training = is_training || !self.layer.is_empty();

@@ -44,6 +44,13 @@ pub(crate) fn read(files: &[&Checkpoint]) -> Saved {
     saved
 }
 
+/// The greatest rate that saved parameter groups have on record, and its key. Their `lr` is wherever the schedule stood.
+pub fn peak_rate<'a>(groups: impl IntoIterator<Item = &'a Value>) -> Option<(f64, &'static str)> {
+    let of_group = |group: &'a Value| ["lr", "initial_lr", "max_lr"].map(|key| Some((group.get(key).as_f64()?, key)));
+    let rates = groups.into_iter().flat_map(of_group).flatten().filter(|(rate, _)| rate.is_finite());
+    rates.map(|(rate, key)| (rate.max(0.0), key)).max_by(|a, b| a.0.total_cmp(&b.0))
+}
+
 impl Saved {
     fn set(&mut self, key: &str, value: impl Into<Value>, file: &Checkpoint, spelling: &str) {
         let value = value.into();
@@ -75,7 +82,9 @@ impl Saved {
             // A model's own config describes its architecture, and its dtype is just what it was saved in.
             "config.json" if root.has("model_type") || root.has("architectures") => {
                 let quantization = root.get("quantization_config");
-                for (switch, method) in [("load_in_8bit", "int8"), ("load_in_4bit", "nf4")] {
+                let four_bits =
+                    if quantization.get("bnb_4bit_quant_type").as_str() == Some("fp4") { "fp4" } else { "nf4" };
+                for (switch, method) in [("load_in_8bit", "int8"), ("load_in_4bit", four_bits)] {
                     if quantization.get(switch).as_bool() == Some(true) {
                         self.set("quantize", method, file, switch);
                     }
@@ -115,12 +124,10 @@ impl Saved {
         };
         let has_state = |key: &str| optimizer.states.iter().flatten().any(|state| state.has(key));
 
-        // A saved rate is wherever the schedule stood, so the peak is the greatest rate on record.
-        let peak = ["lr", "initial_lr", "max_lr"].map(|key| (all(key).fold(0.0, f64::max), key));
-        let (rate, key) =
-            peak.into_iter().rev().fold((0.0, "lr"), |best, next| if next.0 > best.0 { next } else { best });
         let configured = self.layer.value("lr").as_f64();
-        if all("lr").count() > 0 && configured.is_none_or(|configured| rate > configured) {
+        if let Some((rate, key)) = peak_rate(optimizer.groups)
+            && configured.is_none_or(|configured| rate > configured)
+        {
             self.set("lr", rate, file, key);
         }
 

@@ -13,6 +13,7 @@ pub(crate) enum Kind {
     Count,
     Pair,
     Names,
+    Column,
     LossScale,
     Optimizer,
     FloatDtype,
@@ -38,13 +39,13 @@ const OPTIMIZERS: &[&str] = &[
     "rmsprop",
 ];
 
-const VOCABULARY: [(&str, Kind); 28] = [
+const VOCABULARY: [(&str, Kind); 35] = [
     ("dtype", Kind::FloatDtype),
     ("trainable_dtype", Kind::FloatDtype),
     ("autocast", Kind::Autocast),
     ("loss_scale", Kind::LossScale),
     ("master_weights", Kind::Flag),
-    ("quantize", Kind::Word(&["none", "int8", "nf4"])),
+    ("quantize", Kind::Word(&["none", "int8", "nf4", "fp4"])),
     ("optimizer", Kind::Optimizer),
     ("fused", Kind::Flag),
     ("lr", Kind::Number),
@@ -63,9 +64,16 @@ const VOCABULARY: [(&str, Kind); 28] = [
     ("loss_reduction", Kind::Word(&["micro-batch", "step"])),
     ("drop_empty", Kind::Flag),
     ("supervise", Kind::Word(&["completion", "all"])),
+    ("text_column", Kind::Column),
+    ("prompt_column", Kind::Column),
+    ("completion_column", Kind::Column),
+    ("chosen_column", Kind::Column),
+    ("rejected_column", Kind::Column),
+    ("label_column", Kind::Column),
     ("lora_r", Kind::Count),
     ("lora_alpha", Kind::Number),
     ("lora_targets", Kind::Names),
+    ("modules_to_save", Kind::Names),
     ("framework", Kind::Word(crate::frameworks::NAMES)),
 ];
 
@@ -106,6 +114,7 @@ impl Kind {
             // A regular expression may hold commas and brackets.
             Self::Names if value.as_str().is_some() && text.contains(['*', '|', '\\']) => vec![text.as_str()].into(),
             Self::Names => Some(parts().collect::<Vec<_>>()).filter(|names| !names.is_empty())?.into(),
+            Self::Column => Some(text.as_str()).filter(|_| !word.is_empty() && value.items().is_empty())?.into(),
             Self::LossScale | Self::Autocast if is_off => "none".into(),
             Self::LossScale if word == "dynamic" => word.into(),
             Self::LossScale => number(&word).filter(|scale| scale.is_finite() && *scale > 0.0)?.into(),
@@ -126,6 +135,7 @@ impl Kind {
             Self::Count => "a whole number above 0".to_owned(),
             Self::Pair => "two numbers, such as 0.9,0.999".to_owned(),
             Self::Names => "module names, such as q_proj,v_proj".to_owned(),
+            Self::Column => "the name of a column".to_owned(),
             Self::LossScale => "none, dynamic or a number above 0".to_owned(),
             Self::Autocast => "none, float16 or bfloat16".to_owned(),
             Self::FloatDtype => "float16, bfloat16, float32 or float64".to_owned(),
