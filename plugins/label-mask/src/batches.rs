@@ -1,11 +1,11 @@
 //! Whether rows of one kind can fill a micro-batch by themselves.
 
-use ckpt_audit_sdk::{Severity, text};
+use ckpt_audit_sdk::{RuleOption, Severity, text};
 
 use crate::setup::Setup;
 
-/// A shuffled epoch that fails at least this often is an error.
-const LIKELY: f64 = 0.5;
+pub const LIKELY: RuleOption<f64> =
+    RuleOption::new("share", "The chance of such a batch in a shuffled epoch from which it is an error", 0.5);
 
 /// Follows the rows in file order, each of which is of the kind or not.
 #[derive(Default)]
@@ -47,6 +47,10 @@ impl Batches {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.rows == 0
+    }
+
     pub fn is_all(&self) -> bool {
         self.rows > 0 && self.of_kind == self.rows
     }
@@ -82,13 +86,17 @@ impl Filled {
         match self {
             Self::Never => 0.0,
             Self::At(_) => 1.0,
-            Self::LastAt(_) => LIKELY / 2.0,
+            Self::LastAt(_) => 0.25,
             Self::Chance(chance) => chance,
         }
     }
 
-    pub fn severity(self) -> Severity {
-        if self.probability() >= LIKELY { Severity::Error } else { Severity::Warning }
+    pub fn severity(self, likely: f64) -> Severity {
+        match self {
+            Self::At(_) => Severity::Error,
+            Self::Chance(chance) if chance >= likely => Severity::Error,
+            _ => Severity::Warning,
+        }
     }
 
     /// The batch, as the subject of a sentence.

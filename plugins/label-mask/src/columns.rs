@@ -22,6 +22,22 @@ pub fn has_class_label(row: &Row) -> bool {
     !row.fields.get("labels").is_null()
 }
 
+/// Whether it is a tokenized span row, with a mark for each token.
+pub fn has_marks(row: &Row) -> bool {
+    let is_list = |column| matches!(row.fields.get(column), Value::List(_));
+    !row.sequences.is_empty() && (is_list("start_positions") || is_list("end_positions"))
+}
+
+/// Whether it is a span row as text. With no tokenizer it has no sequence, and is sound all the same.
+pub fn has_raw_spans(row: &Row) -> bool {
+    matches!(row.fields.get("result_list"), Value::List(_))
+        && ["content", "prompt"].iter().all(|column| row.fields.get(column).as_str().is_some())
+}
+
+pub fn is_span(row: &Row) -> bool {
+    has_marks(row) || has_raw_spans(row)
+}
+
 pub fn has_media(row: &Row) -> bool {
     const KINDS: [&str; 3] = ["image", "video", "audio"];
     let is_media = |name: &str| name.starts_with("pixel_values") || KINDS.iter().any(|kind| name.starts_with(kind));

@@ -35,6 +35,16 @@ pub fn find<'a>(run: &'a Run, configured: Option<u64>) -> Option<&'a Tensor> {
     candidates.min_by_key(|tensor| (tensor.origin, u64::MAX - tensor.shape[0], tensor.name.contains("original_module")))
 }
 
+/// The table of learned positions, which rotary models lack.
+pub fn find_positions<'a>(run: &'a Run) -> Option<&'a Tensor> {
+    let is_table = |tensor: &&Tensor| {
+        matches!(module(tensor), Some("wpe" | "position_embeddings")) && tensor.shape.len() == 2 && tensor.numel() > 0
+    };
+    // A model of several parts may have one for each, and rows go through only one.
+    let mut tables = run.tensors().iter().filter(|tensor| tensor.role == Role::Weight).filter(is_table);
+    tables.next().filter(|first| tables.all(|other| other.shape == first.shape))
+}
+
 fn module(tensor: &Tensor) -> Option<&str> {
     tensor.name.strip_suffix("weight")?.rsplit(['.', '/']).skip(1).find(|part| !WRAPPERS.contains(part))
 }
@@ -45,9 +55,9 @@ pub fn is_frozen(run: &Run, embedding: &Tensor) -> bool {
     let module = module(embedding).unwrap_or_default();
     let names_it = |value: &Value| value.to_string().contains(module);
     let saved_by_adapter = embedding.origin == Origin::Subject && adapter.has("peft_type");
-    let trains = [adapter.get("modules_to_save"), adapter.get("target_modules"), recipe.value("lora_targets")]
-        .into_iter()
-        .any(names_it)
+    let saved = ["modules_to_save", "target_modules"].map(|key| adapter.get(key));
+    let planned = ["modules_to_save", "lora_targets"].map(|key| recipe.value(key));
+    let trains = saved.into_iter().chain(planned).any(names_it)
         || !adapter.get("trainable_token_indices").is_null()
         || saved_by_adapter && embedding.name.contains("modules_to_save");
     (adapter.has("peft_type") || recipe.known("lora_r").is_some()) && !trains

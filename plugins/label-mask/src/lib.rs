@@ -11,7 +11,7 @@ mod tally;
 
 use ckpt_audit_sdk::{Plugin, Report, Result, Rule, Run};
 
-use setup::{Setup, Task};
+use setup::Setup;
 use tally::Tally;
 
 /// Checks labels, masks and token ids, in one pass over the data.
@@ -45,9 +45,6 @@ impl Plugin for LabelMask {
         }
         if with_media.count < rows {
             checks.iter().try_for_each(|check| check.conclude(&setup, rows, report))?;
-        }
-        if setup.task == Task::Other {
-            report.skip(&rules::misaligned::RULE, "the model is not trained to predict the next token");
         }
         Ok(())
     }

@@ -17,6 +17,8 @@ pub enum Task {
     Other,
 }
 
+pub const NOT_NEXT_TOKEN: &str = "the model is not trained to predict the next token";
+
 pub struct Setup<'a> {
     pub run: &'a Run<'a>,
     pub data: &'a Data,
@@ -28,6 +30,9 @@ pub struct Setup<'a> {
     pub embedding: Option<&'a Tensor>,
     /// How many ids the model has.
     pub vocabulary: Option<u64>,
+    /// How many token types it has, and how many positions where those are a table.
+    pub types: Option<u64>,
+    pub positions: Option<&'a Tensor>,
 }
 
 impl<'a> Setup<'a> {
@@ -53,6 +58,11 @@ impl<'a> Setup<'a> {
             max_length: recipe.value("max_length").as_u64().filter(|&most| most > 0).map_or(usize::MAX, |n| n as usize),
             embedding,
             vocabulary: embedding.map(|tensor| tensor.shape[0]).or(configured),
+            types: config.get("type_vocab_size").as_u64().filter(|&count| count > 0),
+            // Other families may keep such a table and not use it, or use it for images.
+            positions: embedding::find_positions(run).filter(|_| {
+                matches!(config.get("model_type").as_str(), Some("gpt2" | "gpt_neo" | "gpt_bigcode" | "bert" | "ernie"))
+            }),
         }
     }
 

@@ -1,7 +1,7 @@
 use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Severity, Value, text};
 
 use super::Check;
-use crate::columns::{class, is_pair};
+use crate::columns::{class, has_raw_spans, is_pair, is_span};
 use crate::setup::{Setup, Task};
 use crate::tally::Tally;
 
@@ -14,19 +14,24 @@ A loader that finds no known column fails, or trains on nothing. KTO code picks 
 with 1 and 0, so a row labelled -1 or \"false\" is lost or joins the wrong class.
 
 It is an error when the loss was given, or when other rows of the file do fit. Otherwise it is a warning, since your \
-own code may rename the columns. Frameworks that map columns in their own configs are not checked.
+own code may rename the columns. A column that the recipe names, as with label_column, must be there. \
+Frameworks that map columns in their own configs are not checked.
 
 Rename the columns, or map the labels to true and false.",
 );
 
 /// Frameworks whose configs map any columns to a prompt and an answer.
 const MAPS_COLUMNS: &[&str] = &["llama-factory", "axolotl", "paddlenlp", "videochat2"];
+const NAMED_COLUMNS: [&str; 6] =
+    ["text_column", "prompt_column", "completion_column", "chosen_column", "rejected_column", "label_column"];
 const MOST_VALUES: usize = 5;
 
 #[derive(Default)]
 pub struct BadFields {
     unknown: Misfits,
     wrong_layout: Misfits,
+    /// Span rows that are sound as text, and that no tokenizer was found for.
+    untokenized: Tally,
     bad_labels: Tally,
     label_values: Vec<String>,
     any_fits: bool,
@@ -37,6 +42,7 @@ pub struct BadFields {
 struct Misfits {
     rows: Tally,
     columns: Vec<String>,
+    lack_tokens: bool,
 }
 
 impl Check for BadFields {
@@ -46,8 +52,10 @@ impl Check for BadFields {
             Some(loss) => loss.starts_with("kto") && !is_pair(row),
             None => row.fields.has("completion") && row.fields.has("label"),
         };
-        if row.sequences.is_empty() {
-            return self.unknown.add(row);
+        if loss.is_some_and(|loss| (loss == "span") != is_span(row)) && (is_span(row) || !row.sequences.is_empty()) {
+            return self.wrong_layout.add(row);
+        } else if row.sequences.is_empty() {
+            return if has_raw_spans(row) { self.untokenized.add(row) } else { self.unknown.add(row) };
         } else if setup.task == Task::Other {
             return;
         }
@@ -74,11 +82,19 @@ impl Check for BadFields {
         let severity = |is_sure| if is_sure { Severity::Error } else { Severity::Warning };
         let is_given = setup.loss().is_some();
         let is_mapped = !self.any_fits && MAPS_COLUMNS.iter().any(|name| setup.recipe.is("framework", name));
-        if self.unknown.rows.any() && (is_mapped || setup.task == Task::Other) {
+        if self.untokenized.any() {
+            let rows = self.untokenized.of(rows, setup);
+            report.skip_all(format!("{rows}: only the spans were checked, as the model has no WordPiece vocab.txt"));
+        }
+        if self.unknown.rows.any() && (is_mapped || setup.task == Task::Other) && setup.loss() != Some("span") {
             let (rows, columns) = (self.unknown.rows.of(rows, setup), text::list(&self.unknown.columns, 8));
             report.skip_all(format!("{rows}: only the trainer knows how to read {columns}; give its tokenized rows"));
         } else if self.unknown.rows.any() {
-            report.add(self.unknown.finding(severity(is_given || self.any_fits), setup, rows));
+            report.add(self.unknown.finding(
+                severity(is_given || self.any_fits || self.unknown.lacked(setup).is_some()),
+                setup,
+                rows,
+            ));
         }
         if self.wrong_layout.rows.any() {
             report.add(self.wrong_layout.finding(Severity::Error, setup, rows));
@@ -101,13 +117,25 @@ impl Check for BadFields {
 impl Misfits {
     fn add(&mut self, row: &Row) {
         if !self.rows.any() {
+            self.lack_tokens = row.sequences.is_empty();
             self.columns = row.fields.entries().iter().map(|(name, value)| describe(row, name, value)).collect();
         }
         self.rows.add(row);
     }
 
+    /// The setting that names a column which the first of these rows lacks. Trainers save `text` whether it is used or not.
+    fn lacked(&self, setup: &Setup) -> Option<&'static str> {
+        NAMED_COLUMNS.into_iter().find(|key| {
+            let name = setup.recipe.value(key).as_str().filter(|name| Some(*name) != key.strip_suffix("_column"));
+            name.is_some_and(|name| !self.columns.iter().any(|column| column.starts_with(&format!("`{name}`"))))
+        })
+    }
+
     fn finding(&self, severity: Severity, setup: &Setup, rows: u64) -> Finding {
         let wanted = match setup.loss() {
+            Some("span") => {
+                "`content`, `prompt` and `result_list`, or `input_ids`, `start_positions` and `end_positions`"
+            }
             Some("dpo") => "`prompt`, `chosen` and `rejected`, or `chosen_input_ids` and `rejected_input_ids`",
             Some("kto" | "kto-pair") => {
                 "`prompt`, `completion` and `label`; `prompt`, `chosen` and `rejected`; or `input_ids` and `label`"
@@ -120,8 +148,12 @@ impl Misfits {
         };
         let columns = if self.columns.is_empty() { "no column".to_owned() } else { text::list(&self.columns, 12) };
         let (affected, first) = (self.rows.of(rows, setup), self.rows.first());
-        let message = format!("in {affected}, the columns do not fit {loss}. Row {first} has {columns}.");
-        let finding = Finding::new(&RULE, severity, message).fix(format!("give each row {wanted}; {or_else}"));
+        let (fault, fix) = match self.lacked(setup).filter(|_| self.lack_tokens) {
+            Some(key) => (format!("no column fits {}", setup.cite(key)), "name a column that the rows have".to_owned()),
+            None => (format!("the columns do not fit {loss}"), format!("give each row {wanted}; {or_else}")),
+        };
+        let finding =
+            Finding::new(&RULE, severity, format!("in {affected}, {fault}. Row {first} has {columns}.")).fix(fix);
         self.rows.attach(rows, finding.evidence("columns", self.columns.clone()))
     }
 }

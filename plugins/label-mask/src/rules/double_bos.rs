@@ -7,7 +7,7 @@ use crate::tally::Tally;
 pub const RULE: Rule = Rule::new(
     "double-bos",
     "Rows begin with two start tokens",
-    "Checks whether a sequence's first two attended tokens are both the start token.
+    "Checks whether a sequence's first two attended tokens are both the start token. This is a warning.
 
 It happens when a chat template writes the start token and the tokenizer then adds its own. The model is trained on \
 a beginning that it will not see in use, and some families lose much of their quality.
@@ -43,6 +43,9 @@ impl Check for DoubleBos {
     }
 
     fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
+        if setup.data.bos.is_none() {
+            report.inapplicable(&RULE, "the model has no start token");
+        }
         let affected = if self.rows.any() || self.is_padding { &self.rows } else { &self.doubtful };
         if let (true, Some(bos)) = (affected.any(), setup.data.bos) {
             let message = format!(

@@ -7,7 +7,8 @@ use crate::tally::Tally;
 pub const RULE: Rule = Rule::new(
     "empty-attention",
     "A row attends to no token",
-    "Checks that each sequence keeps at least one token that its attention mask does not hide, after truncation.
+    "Checks that each sequence keeps at least one token that its attention mask does not hide, after truncation. \
+This is an error.
 
 A softmax over scores that are all masked is 0/0. Depending on the attention kernel and the dtype it gives NaN, which \
 spreads to every weight on the next step, or an even spread over the padding.

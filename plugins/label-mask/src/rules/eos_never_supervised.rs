@@ -2,7 +2,7 @@ use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Severity, text};
 
 use super::Check;
 use crate::columns::has_class_label;
-use crate::setup::{Setup, Task};
+use crate::setup::{NOT_NEXT_TOKEN, Setup, Task};
 
 pub const RULE: Rule = Rule::new(
     "eos-never-supervised",
@@ -13,7 +13,8 @@ and those in config.json and generation_config.json.
 A model that is never trained to write one goes on until it reaches the length limit. The usual cause is a pad token \
 that is the end token too, with a collator that masks labels by the pad id.
 
-Rows of one length with every token supervised are chunks of running text, and get only a note.
+This is a warning. Rows of one length with every token supervised are chunks of running text, and get only a \
+note.
 
 End each answer with the end token and keep its label: mask padding by position, not by id.",
 );
@@ -26,6 +27,8 @@ pub struct EosNeverSupervised {
     /// The least length that keeps every supervised end token.
     length_needed: Option<usize>,
     first_length: Option<usize>,
+    /// Whether the row before was shorter than the first, as only the last chunk may be.
+    was_short: bool,
     /// Whether the rows differ in length or have masks, as chunks of running text do not.
     is_varied: bool,
 }
@@ -43,12 +46,17 @@ impl Check for EosNeverSupervised {
             self.is_present |= sequence.input_ids.iter().skip(1).any(is_end);
             let last_end = sequence.labels.iter().rposition(is_end).filter(|&at| at > 0);
             self.length_needed = self.length_needed.max(last_end.map(|at| at + 1));
-            self.is_varied |= *self.first_length.get_or_insert(kept.len()) != kept.len() || kept.iter().any(|&l| l < 0);
+            let first = *self.first_length.get_or_insert(kept.len());
+            self.is_varied |= self.was_short || kept.len() > first || kept.iter().any(|&label| label < 0);
+            self.was_short = kept.len() < first;
         }
     }
 
     fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
-        if self.is_supervised || !self.any_label {
+        if !self.any_label {
+            report.inapplicable(&RULE, if setup.task == Task::Other { NOT_NEXT_TOKEN } else { "no row has a label" });
+            return Ok(());
+        } else if self.is_supervised {
             return Ok(());
         } else if setup.data.eos.is_empty() {
             report.skip(&RULE, "the model's files name no end token");
@@ -71,7 +79,8 @@ impl Check for EosNeverSupervised {
                 found(Severity::Warning, "it is always masked").fix("keep the label of the end token after each answer")
             }
             None => {
-                found(if self.is_varied || rows == 1 { Severity::Warning } else { Severity::Note }, "no row has it")
+                let are_chunks = !self.is_varied && rows > 1 + u64::from(self.was_short);
+                found(if are_chunks { Severity::Note } else { Severity::Warning }, "no row has it")
                     .fix("end each answer or document with `tokenizer.eos_token`, or make the template's the end token")
             }
         });

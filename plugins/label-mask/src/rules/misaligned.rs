@@ -1,25 +1,27 @@
-use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Sequence};
+use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, RuleOption, Sequence};
 
 use super::Check;
-use crate::setup::{Setup, Task, is_attended};
+use crate::setup::{NOT_NEXT_TOKEN, Setup, Task, is_attended};
 use crate::tally::Tally;
 
 pub const RULE: Rule = Rule::new(
     "misaligned",
     "Labels are shifted twice, or are not as long as the ids",
-    "Checks that labels and masks are as long as the ids, and that each label is the id at its own position.
+    "Checks that labels and masks are as long as the ids, and that each label is the id at its own position. \
+Columns of different lengths are an error, and so are shifted labels.
 
 A transformers model shifts the labels itself. If the data is shifted too, the model learns to predict the token \
-after next: the loss falls, and the text it writes is garbled. A sequence counts as shifted when at least 90% of its \
+after next: the loss falls, and the text it writes is garbled. A sequence counts as shifted when at least `share` of its \
 labels equal a neighbouring id, and more of them do than equal their own. When nothing shows that the trainer is \
 transformers, labels shifted to the left are a note, since other trainers expect them.
 
 When most labels of a sequence equal no nearby id, that is a warning: they were usually tokenized apart from the ids.
 
 Build the labels as a copy of input_ids, with -100 wherever the loss should not count.",
-);
+)
+.options(&[&SHIFTED]);
 
-const SHIFTED_SHARE: f64 = 0.9;
+const SHIFTED: RuleOption<f64> = RuleOption::new("share", "The share of a row's labels that must be shifted", 0.9);
 const FIX: &str = "build `labels` as a copy of `input_ids`, with -100 wherever the loss should not count";
 
 #[derive(Default)]
@@ -43,8 +45,8 @@ impl Check for Misaligned {
                     false => format!("{ids} ids and an attention mask of {mask}"),
                 });
             } else if setup.task == Task::NextToken && has_stray_label(sequence) {
-                let own = agreement(sequence, 0);
-                let is_shifted = |by| agreement(sequence, by) >= SHIFTED_SHARE && agreement(sequence, by) > own;
+                let (own, least) = (agreement(sequence, 0), setup.run.option(&RULE, &SHIFTED));
+                let is_shifted = |by| agreement(sequence, by) >= least && agreement(sequence, by) > own;
                 if is_shifted(1) {
                     self.early.add(row);
                 } else if is_shifted(-1) {
@@ -57,6 +59,9 @@ impl Check for Misaligned {
     }
 
     fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
+        if setup.task == Task::Other && !self.other_length.any() {
+            report.inapplicable(&RULE, NOT_NEXT_TOKEN);
+        }
         if let Some(lengths) = &self.first_lengths {
             let (affected, first) = (self.other_length.of(rows, setup), self.other_length.first());
             let message = format!(

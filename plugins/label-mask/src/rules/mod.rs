@@ -21,10 +21,11 @@ macro_rules! register {
 }
 
 mod bad_fields;
+mod bad_span;
 mod double_bos;
 mod empty_attention;
 mod eos_never_supervised;
-pub mod misaligned;
+mod misaligned;
 mod no_supervised_tokens;
 mod one_class;
 mod out_of_range;
@@ -33,6 +34,7 @@ mod untrained_token;
 
 register! {
     bad_fields::BadFields,
+    bad_span::BadSpan,
     out_of_range::OutOfRange,
     misaligned::Misaligned,
     empty_attention::EmptyAttention,

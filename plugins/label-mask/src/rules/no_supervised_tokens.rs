@@ -1,8 +1,8 @@
 use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Sequence, Severity, text};
 
 use super::Check;
-use crate::batches::{Batches, Filled};
-use crate::columns::{class, has_class_label, has_labels, is_pair};
+use crate::batches::{Batches, Filled, LIKELY};
+use crate::columns::{class, has_class_label, has_labels, is_pair, is_span};
 use crate::setup::{Setup, Task};
 use crate::tally::Tally;
 
@@ -13,15 +13,16 @@ pub const RULE: Rule = Rule::new(
 preference pair needs one on each side, and a packed row in any of its documents.
 
 Such a row teaches nothing, which is a warning. It is an error when no row is left, or when such rows fill a \
-micro-batch whose loss is a mean over its labels: 0/0 is NaN. With shuffled rows that is an error when it is at least \
-50% likely in an epoch.
+micro-batch whose loss is a mean over its labels: 0/0 is NaN. With shuffled rows that is an error when its chance in \
+an epoch is at least `share`.
 
 There is no 0/0 when the trainer drops these rows (drop_empty), divides by the whole step's labels \
 (loss_reduction=step, as Trainer does), or sums over tokens (DPO and KTO).
 
 If truncation is the cause, raise max_length or shorten the prompts. Otherwise correct the mask, often a response \
 marker that is never found, or remove the rows. `audit inspect --data FILE --row N` shows a row's mask.",
-);
+)
+.options(&[&LIKELY]);
 
 #[derive(Default)]
 pub struct NoSupervisedTokens {
@@ -37,7 +38,8 @@ pub struct NoSupervisedTokens {
 
 impl Check for NoSupervisedTokens {
     fn visit(&mut self, setup: &Setup, row: &Row) {
-        if row.sequences.is_empty() || has_class_label(row) || setup.task == Task::Other && !has_labels(row) {
+        let has_own_loss = has_class_label(row) || is_span(row);
+        if row.sequences.is_empty() || has_own_loss || setup.task == Task::Other && !has_labels(row) {
             return;
         }
         let shift = usize::from(setup.task == Task::NextToken);
@@ -60,6 +62,9 @@ impl Check for NoSupervisedTokens {
     }
 
     fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
+        if self.batches.is_empty() {
+            report.inapplicable(&RULE, "no row has a label for each token");
+        }
         if !self.empty.any() {
             return Ok(());
         }
@@ -119,7 +124,7 @@ impl NoSupervisedTokens {
             Some(filled) => {
                 let (size, batch) = (setup.cite("batch_size"), filled.describe());
                 return (
-                    filled.severity(),
+                    filled.severity(setup.run.option(&RULE, &LIKELY)),
                     format!("With {size}, {batch} has no label: its loss is 0/0, which is NaN."),
                 );
             }

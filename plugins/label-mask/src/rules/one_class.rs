@@ -1,7 +1,7 @@
-use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Severity};
+use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, RuleOption, Severity};
 
 use super::Check;
-use crate::batches::{Batches, Filled};
+use crate::batches::{Batches, Filled, LIKELY};
 use crate::columns::{class, is_pair};
 use crate::setup::Setup;
 
@@ -12,13 +12,15 @@ pub const RULE: Rule = Rule::new(
 
 That loss takes the mean of each class apart. The mean of an absent class is NaN, and so is the loss.
 
-Rows in file order are followed batch by batch. With shuffled rows it is an error when such a batch is at least 50% \
-likely in an epoch, and a warning from 0.1%. A sampler that alternates the classes is safe from a batch size of 2.
+Rows in file order are followed batch by batch: such a batch is an error, or a warning when it is the short last one, \
+which loaders may drop. With shuffled rows it is an error when its chance in an epoch is at least `share`, and a \
+warning from `floor`. A sampler that alternates the classes is safe from a batch size of 2.
 
 Use the unpaired loss (loss=kto), or alternate the classes in batches of at least 2.",
-);
+)
+.options(&[&LIKELY, &NEGLIGIBLE]);
 
-const NEGLIGIBLE: f64 = 1e-3;
+const NEGLIGIBLE: RuleOption<f64> = RuleOption::new("floor", "The chance in an epoch under which it passes", 1e-3);
 
 #[derive(Default)]
 pub struct OneClass {
@@ -41,6 +43,10 @@ impl Check for OneClass {
     }
 
     fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
+        if setup.loss() != Some("kto-pair") {
+            report.inapplicable(&RULE, "the loss is not kto-pair");
+            return Ok(());
+        }
         let classes = [("desirable", &self.desirable), ("undesirable", &self.undesirable)];
         let labelled = self.desirable.of_kind + self.undesirable.of_kind;
         let (path, is_balanced) = (&setup.data.path, setup.recipe.is("order", "balanced"));
@@ -73,12 +79,17 @@ impl Check for OneClass {
                     [one, other] if one.probability() >= other.probability() => one,
                     [_, other] => other,
                 };
-                if filled.probability() < NEGLIGIBLE {
+                let is_negligible = |chance| chance < setup.run.option(&RULE, &NEGLIGIBLE);
+                if matches!(filled, Filled::Never) || matches!(filled, Filled::Chance(chance) if is_negligible(chance))
+                {
                     return Ok(());
                 }
                 fix += ", or alternate the classes";
                 let (size, batch) = (setup.cite("batch_size"), filled.describe());
-                (filled.severity(), format!("in {path} with {size}, {batch} has only one class"))
+                (
+                    filled.severity(setup.run.option(&RULE, &LIKELY)),
+                    format!("in {path} with {size}, {batch} has only one class"),
+                )
             }
         };
         let message = format!("{cause}. The paired KTO loss averages each class apart, and the mean of none is NaN.");

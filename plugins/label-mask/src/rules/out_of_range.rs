@@ -1,8 +1,9 @@
 use std::collections::BTreeSet;
 
-use ckpt_audit_sdk::{Finding, IGNORE_INDEX, Report, Result, Row, Rule, text};
+use ckpt_audit_sdk::{Finding, IGNORE_INDEX, Report, Result, Row, Rule, Value, text};
 
 use super::Check;
+use crate::columns::has_marks;
 use crate::setup::Setup;
 use crate::tally::Tally;
 
@@ -10,7 +11,8 @@ pub const RULE: Rule = Rule::new(
     "out-of-range",
     "An id or a label lies outside the embedding",
     "Checks every id and label that truncation keeps against the rows of the token embedding or, without one, the \
-config's vocab_size.
+config's vocab_size. A value outside is an error. So is a span row's token type beyond type_vocab_size, and a row \
+that max_length leaves longer than a table of learned positions.
 
 On a CPU such a value raises an IndexError. On a GPU it is a device-side assert at some later call, and other devices \
 may read stray memory. The usual causes are tokens added to the tokenizer but not to the model, and data made with \
@@ -29,6 +31,8 @@ pub struct OutOfRange {
     too_large: Strays,
     negative_ids: Strays,
     negative_labels: Strays,
+    types: Strays,
+    lengths: Strays,
 }
 
 /// Rows with values that do not fit, and the largest few of those.
@@ -41,7 +45,18 @@ struct Strays {
 impl Check for OutOfRange {
     fn visit(&mut self, setup: &Setup, row: &Row) {
         let limit = setup.vocabulary.map_or(i64::MAX, |size| size as i64);
+        if let Some(count) = setup.types {
+            let types =
+                row.fields.get("token_type_ids").items().iter().take(setup.max_length).filter_map(Value::as_i64);
+            types.filter(|&kind| kind as u64 >= count).for_each(|kind| self.types.add(row, kind));
+        }
         for sequence in row.sequences.iter().map(|sequence| setup.kept(sequence)) {
+            // With no max_length, the trainer may well cut rows to fit. A span row is fed as it is.
+            if setup.positions.is_some_and(|table| sequence.input_ids.len() as u64 > table.shape[0])
+                && (setup.max_length != usize::MAX || has_marks(row))
+            {
+                self.lengths.add(row, sequence.input_ids.len() as i64);
+            }
             for &id in sequence.input_ids.iter().filter(|&&id| id as u64 >= limit as u64) {
                 if id < 0 { &mut self.negative_ids } else { &mut self.too_large }.add(row, id);
             }
@@ -75,6 +90,18 @@ impl Check for OutOfRange {
                 report.add(self.too_large.attach(rows, finding.evidence("vocabulary", size)));
             }
             _ => {}
+        }
+        if let Some(count) = setup.types.filter(|_| self.types.rows.any()) {
+            let found = self.types.describe("`token_type_ids`", setup, rows);
+            let message = format!("{found} but config.json's type_vocab_size is {count}. The lookup fails.");
+            let fix = "give the prompt type 0 and the content type 1, and pad with 0";
+            report.add(self.types.attach(rows, Finding::error(&RULE, message).fix(fix)));
+        }
+        if let Some(table) = setup.positions.filter(|_| self.lengths.rows.any()) {
+            let (found, most) = (self.lengths.describe("lengths", setup, rows), table.shape[0]);
+            let message = format!("{found} but {} has {most} positions. The lookup fails.", table.name);
+            let finding = Finding::error(&RULE, message).fix("keep fewer tokens").change("max_length", most);
+            report.add(self.lengths.attach(rows, finding.tensors([table])));
         }
         if self.negative_ids.rows.any() {
             let message = format!("{} and no token has a negative id.", self.negative_ids.describe("ids", setup, rows));

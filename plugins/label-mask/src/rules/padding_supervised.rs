@@ -8,7 +8,8 @@ use crate::tally::Tally;
 pub const RULE: Rule = Rule::new(
     "padding-supervised",
     "Padding has labels",
-    "Checks for labels on padding: on positions that the attention mask hides, and on pad tokens that end a sequence.
+    "Checks for labels on padding: on positions that the attention mask hides, and on pad tokens that end a sequence. \
+This is a warning.
 
 Padding is trivial to predict. It makes the loss look better than it is, drowns the gradient of the real tokens, and \
 teaches the model to write pad tokens.
@@ -27,6 +28,7 @@ pub struct PaddingSupervised {
     rows: Tally,
     on_padding: u64,
     labels: u64,
+    has_looked: bool,
 }
 
 impl Check for PaddingSupervised {
@@ -35,6 +37,7 @@ impl Check for PaddingSupervised {
         if setup.task != Task::NextToken || !has_labels(row) {
             return;
         }
+        self.has_looked = true;
         for sequence in row.sequences.iter().filter(|s| s.labels.len() == s.input_ids.len()).map(|s| setup.kept(s)) {
             let count = hidden_labels(setup, &sequence).max(trailing_pad_labels(setup, &sequence));
             self.labels += sequence.labels.iter().skip(1).filter(|&&label| label >= 0).count() as u64;
@@ -46,7 +49,9 @@ impl Check for PaddingSupervised {
     }
 
     fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
-        if self.rows.any() {
+        if !self.has_looked {
+            report.inapplicable(&RULE, "no row brings its own labels for the next token");
+        } else if self.rows.any() {
             let message = format!(
                 "in {}, padding is supervised: {} of all labels. The loss looks too good, and the model learns to pad.",
                 self.rows.of(rows, setup),

@@ -1,4 +1,4 @@
-use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Tensor, text};
+use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, RuleOption, Tensor, text};
 
 use super::Check;
 use crate::embedding::{Sketches, is_frozen};
@@ -7,8 +7,9 @@ use crate::setup::{Setup, is_attended};
 pub const RULE: Rule = Rule::new(
     "untrained-token",
     "The data uses a token whose embedding was never trained",
-    "Checks the embedding row of every id that the data attends to, except the pad token. A row is untrained when its \
-norm is under 2% of the median. When LoRA leaves the embedding frozen, so is a row within 1% of another.
+    "Checks the embedding row of every id that the data attends to, except the pad token. It is a warning when its \
+norm is under `floor` times the median; healthy models have rows down to 0.07. When LoRA leaves the embedding frozen, \
+so is a row whose distance from another is within `share` of its norm. Rows that the data never uses are left alone.
 
 Base models reserve rows for chat tokens and leave them near zero. Normalising such a row magnifies its gradient, \
 which can overflow in half precision. Rows added by resize_token_embeddings start as near copies of each other, and \
@@ -16,11 +17,12 @@ while they are frozen the model cannot tell those tokens apart.
 
 Set the rows to the mean of the trained ones and train the embedding (with PEFT: modules_to_save or \
 trainable_token_indices), or use a template without these tokens.",
-);
+)
+.options(&[&NEAR_ZERO, &NEAR_COPY]);
 
-/// Healthy models have rows down to 7% of the median.
-const NEAR_ZERO: f32 = 0.02;
-const NEAR_COPY: f32 = 0.01;
+const NEAR_ZERO: RuleOption<f64> = RuleOption::new("floor", "The least norm that passes, over the median", 0.02);
+const NEAR_COPY: RuleOption<f64> =
+    RuleOption::new("share", "The distance, over its norm, within which a frozen row is a copy", 0.01);
 const MOST_IDS: usize = 20;
 const MOST_VOCABULARY: u64 = 1 << 24;
 
@@ -51,10 +53,11 @@ impl Check for UntrainedToken {
             return Ok(());
         };
         let sketches = Sketches::read(setup.run, embedding)?;
+        let [floor, reach] = [&NEAR_ZERO, &NEAR_COPY].map(|option| setup.run.option(&RULE, option) as f32);
         let median = sketches.median_norm();
         let is_used = |id: &usize| self.first_use[*id] > 0 && setup.data.pad != Some(*id as i64);
         let (near_zero, others): (Vec<_>, Vec<_>) =
-            (0..self.first_use.len()).filter(is_used).partition(|&id| sketches.norms[id] < NEAR_ZERO * median);
+            (0..self.first_use.len()).filter(is_used).partition(|&id| sketches.norms[id] < floor * median);
         if let Some(&first) = near_zero.first() {
             let share = text::percent(f64::from(sketches.norms[first] / median));
             let fault = format!(
@@ -68,7 +71,7 @@ impl Check for UntrainedToken {
         if is_frozen(setup.run, embedding) {
             let mut copies = Vec::new();
             for id in others {
-                copies.extend(sketches.near_copy(id, NEAR_COPY)?.map(|twin| (id, twin)));
+                copies.extend(sketches.near_copy(id, reach)?.map(|twin| (id, twin)));
             }
             if let Some((first, twin)) = copies.first() {
                 let fault = format!(
