@@ -5,20 +5,26 @@ use ckpt_audit_sdk::{IGNORE_INDEX, Side};
 use crate::losses::Loss;
 use crate::models::Sizes;
 use crate::settings::{Order, Settings};
-use crate::{Error, Result, Row, Sequence};
+use crate::{Error, Marks, Result, Row, Sequence};
 
 /// Sequences padded on the right to one length, end to end.
+#[derive(Default)]
 pub struct Tokens {
     pub length: usize,
     pub ids: Vec<u32>,
     pub attended: Vec<bool>,
     /// What each position should predict: the label of the next.
     pub targets: Vec<Option<u32>>,
+    /// Rows of the position table, and of the token type table.
+    pub positions: Vec<u32>,
+    pub types: Vec<u32>,
+    /// Under the span loss, in place of the targets: whether an answer starts at each position, and whether one ends.
+    pub marks: Option<Vec<[f32; 2]>>,
 }
 
 impl Tokens {
     pub fn supervised(&self) -> usize {
-        self.targets.iter().flatten().count()
+        self.marks.as_ref().map_or_else(|| self.targets.iter().flatten().count(), Vec::len)
     }
 }
 
@@ -43,7 +49,9 @@ pub struct Batches<'a> {
 impl<'a> Batches<'a> {
     pub fn new(rows: &'a [Row], settings: &'a Settings, sizes: Sizes, pad: Option<i64>) -> Result<Self> {
         let longest = settings.max_length.unwrap_or(usize::MAX);
-        let is_supervised = |it: &Sequence| it.labels.iter().take(longest).skip(1).any(|&label| label != IGNORE_INDEX);
+        let is_supervised = |it: &Sequence| {
+            it.marks.is_some() || it.labels.iter().take(longest).skip(1).any(|&label| label != IGNORE_INDEX)
+        };
         let kept = |row: &&Row| !settings.drop_empty || row.sequences.iter().any(is_supervised);
         let mut order: Vec<_> = rows.iter().filter(kept).collect();
         if order.is_empty() {
@@ -98,8 +106,14 @@ impl<'a> Batches<'a> {
     fn examples(&self, row: &'a Row) -> Result<Vec<(&'a Sequence, bool)>> {
         let side = |side| row.sequences.iter().find(|sequence| sequence.side == side);
         let pair = side(Side::Chosen).zip(side(Side::Rejected));
+        let has_marks = row.sequences.iter().any(|sequence| sequence.marks.is_some());
         let wanted = match (self.settings.loss, pair, side(Side::Single), row.label) {
-            (Loss::CausalLm, None, Some(_), _) => return Ok(row.sequences.iter().map(|it| (it, true)).collect()),
+            (loss @ (Loss::CausalLm | Loss::Span), None, Some(_), _) if has_marks == (loss == Loss::Span) => {
+                return Ok(row.sequences.iter().map(|it| (it, true)).collect());
+            }
+            (Loss::Span, ..) => {
+                "span needs start_positions and end_positions, or a content, prompt and result_list with the model's vocab.txt"
+            }
             (Loss::CausalLm, ..) => "causal-lm needs one text or one list of input_ids",
             (_, Some((chosen, rejected)), ..) => return Ok(vec![(chosen, true), (rejected, false)]),
             (Loss::Dpo, ..) => "dpo needs a chosen and a rejected sequence",
@@ -113,8 +127,17 @@ impl<'a> Batches<'a> {
     fn check(&self, sequence: &Sequence) -> std::result::Result<(), String> {
         let Sequence { input_ids, labels, attention_mask, .. } = sequence;
         let (count, vocabulary) = (input_ids.len(), self.sizes.vocabulary);
-        for (name, values) in [("labels", Some(labels)), ("attention_mask values", attention_mask.as_ref())] {
-            if let Some(length) = values.map(Vec::len).filter(|&length| length != count) {
+        let marks = sequence.marks.as_ref();
+        let [types, positions] = marks.map_or([None; 2], |marks| [marks.types.as_ref(), marks.positions.as_ref()]);
+        for (name, length) in [
+            ("labels", Some(labels.len())),
+            ("attention_mask values", attention_mask.as_ref().map(Vec::len)),
+            ("start_positions", marks.map(|marks| marks.starts.len())),
+            ("end_positions", marks.map(|marks| marks.ends.len())),
+            ("token_type_ids", types.map(Vec::len)),
+            ("position_ids", positions.map(Vec::len)),
+        ] {
+            if let Some(length) = length.filter(|&length| length != count) {
                 return Err(format!("has {count} ids and {length} {name}; make them the same length"));
             }
         }
@@ -123,10 +146,18 @@ impl<'a> Batches<'a> {
         if let Some(id) = used.find(|id| !(0..vocabulary as i64).contains(id)) {
             return Err(format!("holds {id}, and the embedding has {vocabulary} rows; use this model's tokenizer"));
         }
-        match self.sizes.positions.filter(|&most| length > most) {
-            Some(most) => Err(format!("has {length} tokens for {most} positions; use --set max_length={most}")),
-            None => Ok(()),
+        if let Some(most) = self.sizes.positions.filter(|&most| length > most) {
+            return Err(format!("has {length} tokens for {most} positions; use --set max_length={most}"));
         }
+        for (name, ids, rows) in
+            [("token_type_ids", types, self.sizes.types), ("position_ids", positions, self.sizes.positions)]
+        {
+            let Some((ids, rows)) = ids.zip(rows) else { continue };
+            if let Some(id) = ids[..length].iter().find(|id| !(0..rows as i64).contains(id)) {
+                return Err(format!("holds {id} in its {name}, and their table has {rows} rows; correct the row"));
+            }
+        }
+        Ok(())
     }
 
     fn pad(&self, sequences: &[&Sequence], limit: Option<usize>) -> Tokens {
@@ -134,11 +165,23 @@ impl<'a> Batches<'a> {
         let length = [longest, self.settings.max_length, limit].into_iter().flatten().min().unwrap_or(0).max(1);
         // Ids were checked up to `max_length`. A mismatched pair can bring later ones forward.
         let known = |id: &i64| u32::try_from(*id).ok().filter(|&id| (id as usize) < self.sizes.vocabulary);
-        let mut tokens = Tokens { length, ids: Vec::new(), attended: Vec::new(), targets: Vec::new() };
+        let mut tokens = Tokens { length, ..Tokens::default() };
         for (sequence, at) in sequences.iter().flat_map(|sequence| (0..length).map(move |at| (sequence, at))) {
             let id = sequence.input_ids.get(at).and_then(known);
             tokens.ids.push(id.unwrap_or(self.pad));
-            tokens.attended.push(id.is_some() && sequence.attention_mask.as_ref().is_none_or(|mask| mask[at] != 0));
+            let marks = sequence.marks.as_ref();
+            tokens.attended.push(id.is_some_and(|id| match &sequence.attention_mask {
+                Some(mask) => mask[at] != 0,
+                // With no mask ERNIE hides its pad token, and a decoder hides nothing.
+                None => marks.is_none() || id != self.pad,
+            }));
+            // PaddleNLP's collator pads each of a span row's columns with 0.
+            let entry = |ids: &Vec<i64>| ids.get(at).map_or(0, |&id| id as u32);
+            tokens.positions.push(marks.and_then(|marks| marks.positions.as_ref()).map_or(at as u32, entry));
+            tokens.types.push(marks.and_then(|marks| marks.types.as_ref()).map_or(0, entry));
+            if let Some(Marks { starts, ends, .. }) = marks {
+                tokens.marks.get_or_insert_default().push([starts, ends].map(|it| it.get(at).copied().unwrap_or(0.0)));
+            }
             tokens.targets.push(sequence.labels.get(at + 1).filter(|_| at + 1 < length).and_then(known));
         }
         tokens
@@ -166,5 +209,6 @@ fn mismatch(one: &Sequence, other: &Sequence) -> Sequence {
         input_ids: join(&one.input_ids, &other.input_ids),
         labels: join(&one.labels, &other.labels),
         attention_mask: one.attention_mask.as_ref().map(|mask| [&mask[prompt], &vec![1; completion.len()]].concat()),
+        marks: None,
     }
 }

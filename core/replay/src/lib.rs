@@ -22,6 +22,7 @@ mod ops;
 mod optimizers;
 mod parameters;
 mod precision;
+mod quantize;
 mod report;
 mod search;
 mod session;
@@ -40,8 +41,9 @@ pub use candle_core::Device;
 pub use device::open_cuda;
 pub use error::{Error, Result};
 pub use memory::available_memory;
+pub use quantize::Quantization;
 pub use report::{Assignments, Fault, Fix, Magnitude, Number, Phase, Run, Search, Step, Verdict};
-pub use subject::{Adapter, Progress, Row, SavedState, Sequence, Source, Stored, Subject, Trial, Weight};
+pub use subject::{Adapter, Marks, Progress, Row, SavedState, Sequence, Source, Stored, Subject, Trial, Weight};
 
 /// A model, and where and for how long to train it. Every run starts again from the saved weights.
 pub struct Replay<'a> {

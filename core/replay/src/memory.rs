@@ -42,7 +42,8 @@ impl Need {
         let (count, length, layers) = (tokens.ids.len() as f64, tokens.length as f64, sizes.layers as f64);
         let layer = count * (12 * sizes.hidden + 5 * sizes.inner) as f64;
         let scores = 8.0 * (sizes.group as f64 * length * length).max(SCORES_AT_ONCE as f64);
-        let passing = (3.0 * count * sizes.vocabulary as f64).max(scores + layer);
+        let logits = if tokens.marks.is_some() { 2 } else { sizes.vocabulary };
+        let passing = (3.0 * count * logits as f64).max(scores + layer);
         self.keeping = self.keeping.max(4.0 * (passing + layers * layer));
         self.recomputing = self.recomputing.max(4.0 * (passing + layer + layers * count * sizes.hidden as f64));
     }
@@ -84,7 +85,8 @@ pub fn training_bytes(model: &Model, settings: &Settings) -> u64 {
         (true, 2) if settings.master_weights => 2 * 2 + 4 * (1 + moments(settings)),
         (true, size) => size * (2 + moments(settings)),
     };
-    model.parameters.iter().map(|parameter| parameter.count() as f64 * each(parameter) as f64).sum::<f64>() as u64
+    let bytes = |it: &Parameter| it.quantization.map_or(each(it) as f64, |kind| kind.bits() as f64 / 8.0);
+    model.parameters.iter().map(|parameter| parameter.count() as f64 * bytes(parameter)).sum::<f64>() as u64
 }
 
 /// The memory that this process can still take on the host, within any control group. `None` where Linux's

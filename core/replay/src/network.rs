@@ -5,6 +5,7 @@ use candle_core::Tensor;
 use crate::Result;
 use crate::batch::Tokens;
 use crate::kernel::{Exponentials, Formula, formula};
+use crate::losses::span;
 use crate::models::Architecture;
 use crate::parameters::Parameters;
 use crate::settings::Settings;
@@ -27,9 +28,14 @@ pub struct Pass {
     /// For each sequence, summed over its targets.
     pub log_probabilities: Vec<f64>,
     stages: Vec<Stage>,
-    softmax: Exponentials,
-    targets: Tensor,
+    likelihood: Likelihood,
     logits: Slot,
+}
+
+/// What the logits' gradient is made from.
+enum Likelihood {
+    NextToken { softmax: Exponentials, targets: Tensor },
+    Span(span::Likelihood),
 }
 
 enum Stage {
@@ -62,6 +68,15 @@ impl Network<'_> {
         };
         watch.settle()?;
 
+        if let Some(marks) = &tokens.marks {
+            let (likelihood, log_probabilities) = span::Likelihood::of(&logits, marks, tokens.length)?;
+            return Ok(Pass {
+                log_probabilities,
+                stages,
+                likelihood: Likelihood::Span(likelihood),
+                logits: logits.slot,
+            });
+        }
         let targets = tokens.targets.iter().map(|target| target.unwrap_or(0));
         let targets = Tensor::from_iter(targets, self.parameters.device)?.unsqueeze(1)?;
         let softmax = Exponentials::of(&logits.tensor)?;
@@ -72,7 +87,12 @@ impl Network<'_> {
                 log_probabilities[at / tokens.length] += f64::from(value);
             }
         }
-        Ok(Pass { log_probabilities, stages, softmax, targets, logits: logits.slot })
+        Ok(Pass {
+            log_probabilities,
+            stages,
+            likelihood: Likelihood::NextToken { softmax, targets },
+            logits: logits.slot,
+        })
     }
 
     /// Adds to `gradients`, given the loss's derivative by each sequence's log-probability. With `gives_up`, stops
@@ -85,9 +105,12 @@ impl Network<'_> {
         watch: &mut Watch,
         tick: Tick,
     ) -> Result<()> {
-        let Pass { stages, softmax, targets, logits, .. } = pass;
+        let Pass { stages, likelihood, logits, .. } = pass;
         let count = stages.len();
-        let unrounded = logit_gradient(tokens, softmax, &targets, slopes)?;
+        let unrounded = match likelihood {
+            Likelihood::NextToken { softmax, targets } => logit_gradient(tokens, softmax, &targets, slopes)?,
+            Likelihood::Span(likelihood) => likelihood.gradient(slopes, self.parameters.device)?,
+        };
         let mut flowing = Some(tape::loss_gradient(unrounded, logits.precision, watch)?);
         for (index, stage) in stages.into_iter().enumerate().rev() {
             tick(count - 1 - index, count);

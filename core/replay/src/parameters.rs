@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use crate::device::Resident;
 use crate::kernel::{self, Formula, Round};
 use crate::precision::Precision;
-use crate::{Error, Result, SavedState, Source, Stored};
+use crate::{Error, Quantization, Result, SavedState, Source, Stored};
 
 /// The most elements of a frozen weight that are widened at once. Tests split even their tiny models.
 pub const BLOCK: usize = if cfg!(test) { 40 } else { 1 << 21 };
@@ -24,6 +24,12 @@ pub type ParameterId = usize;
 #[derive(Clone, Debug)]
 pub enum Start {
     Stored(Stored),
+    /// Quantized as it is read. A `Conv1D` becomes a linear layer first, so its weight is stored `transposed`.
+    Quantizing {
+        stored: Stored,
+        kind: Quantization,
+        transposed: bool,
+    },
     Zeros,
     /// Uniform within one over the root of the row length, as peft starts `lora_A`.
     Random,
@@ -46,6 +52,7 @@ pub struct Parameter {
     /// The dtype that the model holds it in.
     pub precision: Precision,
     pub trains: bool,
+    pub quantization: Option<Quantization>,
     pub saved: SavedState,
 }
 
@@ -138,6 +145,20 @@ impl<'a> Parameters<'a> {
         let shape = [&[rows.len()], &parameter.shape[1..]].concat();
         match &parameter.start {
             Start::Stored(stored) => self.read(stored, rows.start * width, &shape, parameter.precision),
+            &Start::Quantizing { ref stored, kind, transposed } => {
+                let (wanted, count) = (rows.start * width..rows.end * width, parameter.count());
+                let around = kind.around(wanted.clone(), count);
+                let mut values = if transposed {
+                    let whole = self.widened(stored, 0, count)?;
+                    around.clone().map(|at| whole[at % width * parameter.shape[0] + at / width]).collect()
+                } else {
+                    self.widened(stored, around.start, around.len())?
+                };
+                values.par_chunks_mut(kind.group(width)).for_each(|group| kind.round(group));
+                let values =
+                    Tensor::from_slice(&values[wanted.start - around.start..][..wanted.len()], shape, self.device)?;
+                Ok(kernel::round(&values, parameter.precision)?)
+            }
             Start::Zeros => Ok(Tensor::zeros(shape, DType::F32, self.device)?),
             Start::Random => {
                 let bound = (width as f32).sqrt().recip();
@@ -149,19 +170,21 @@ impl<'a> Parameters<'a> {
     }
 
     fn read(&self, stored: &Stored, first: usize, shape: &[usize], precision: Precision) -> Result<Tensor> {
-        let source = self.source;
-        let mut values = vec![0.0; shape.iter().product()];
+        let tensor = Tensor::from_vec(self.widened(stored, first, shape.iter().product())?, shape, self.device)?;
+        if !Precision::of(stored.dtype).is_some_and(|stored| precision.holds(stored)) {
+            Round { to: precision }.update::<1>([&tensor])?;
+        }
+        Ok(tensor)
+    }
+
+    fn widened(&self, stored: &Stored, first: usize, count: usize) -> Result<Vec<f32>> {
+        let (source, mut values) = (self.source, vec![0.0; count]);
         let read = values.par_chunks_mut(READ).enumerate().try_for_each_init(Vec::new, |bytes, (index, values)| {
             bytes.resize(values.len() * stored.dtype.size(), 0);
             source.read(stored.id, (first + index * READ) as u64, bytes)?;
             widen(stored.dtype, bytes, values)
         });
-        read.map_err(Error::Read)?;
-        let tensor = Tensor::from_vec(values, shape, self.device)?;
-        if !Precision::of(stored.dtype).is_some_and(|stored| precision.holds(stored)) {
-            Round { to: precision }.update::<1>([&tensor])?;
-        }
-        Ok(tensor)
+        read.map(|()| values).map_err(Error::Read)
     }
 }
 

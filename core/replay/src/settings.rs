@@ -4,7 +4,7 @@ use ckpt_audit_sdk::{Recipe, Side, Value};
 
 use crate::losses::Loss;
 use crate::precision::Precision;
-use crate::{Assignments, Error, Result, Row};
+use crate::{Assignments, Error, Quantization, Result, Row};
 
 /// More rows a step than this is a typing mistake, and would exhaust memory before the estimate could say so.
 const MOST_ROWS_A_STEP: usize = 1 << 20;
@@ -31,7 +31,7 @@ pub enum Order {
 }
 
 /// The frameworks that do not decay biases and norms.
-const SPARING: [&str; 5] = ["transformers", "trl", "axolotl", "llama-factory", "openrlhf"];
+const SPARING: [&str; 7] = ["transformers", "trl", "axolotl", "llama-factory", "openrlhf", "paddlenlp", "videochat2"];
 const OPTIMIZERS: &[(&str, Optimizer)] =
     &[("adamw", Optimizer::AdamW), ("adam", Optimizer::Adam), ("sgd", Optimizer::Sgd)];
 const ORDERS: &[(&str, Order)] = &[("file", Order::File), ("shuffled", Order::Shuffled), ("balanced", Order::Balanced)];
@@ -46,6 +46,12 @@ pub struct Settings {
     pub autocast: Option<Precision>,
     pub loss_scale: LossScale,
     pub master_weights: bool,
+    /// How linear layers are quantized as they are loaded.
+    pub quantize: Option<Quantization>,
+    /// Whether weights that were saved quantized become ordinary ones.
+    pub dequantizes: bool,
+    /// Whether even 4-bit layers, which have a dtype of their own, compute in float32.
+    pub is_reference: bool,
     pub optimizer: Optimizer,
     pub fused: bool,
     pub lr: f64,
@@ -69,37 +75,39 @@ pub struct Settings {
     pub lora_r: Option<usize>,
     pub lora_alpha: Option<f64>,
     pub lora_targets: Vec<String>,
+    pub modules_to_save: Vec<String>,
 }
 
 impl Settings {
     pub fn new(recipe: &Recipe, rows: &[Row]) -> Result<Self> {
         let read = Reader(recipe);
-        if let Some(method) = recipe.value("quantize").as_str().filter(|method| *method != "none") {
-            return Err(Error::Setting(format!(
-                "replay does not implement quantize={method} ({}); add --set quantize=none to replay it unquantized",
-                recipe.cite("quantize")
-            )));
-        }
         let optimizer = read.choice("optimizer", OPTIMIZERS)?.unwrap_or(Optimizer::AdamW);
         let default_decay = if optimizer == Optimizer::AdamW { 0.01 } else { 0.0 };
+        let loss = read.choice("loss", Loss::NAMES)?.unwrap_or_else(|| loss_for(rows));
+        let names = |key| recipe.value(key).items().iter().map(Value::to_string).collect();
         let settings = Self {
             dtype: read.precision("dtype")?,
             trainable_dtype: read.precision("trainable_dtype")?,
             autocast: read.precision("autocast")?.filter(|&precision| precision != Precision::F32),
             loss_scale: read.loss_scale()?,
             master_weights: recipe.flag("master_weights"),
+            quantize: read.choice("quantize", Quantization::NAMES)?,
+            dequantizes: recipe.is("quantize", "none"),
+            is_reference: false,
             optimizer,
             fused: recipe.flag("fused"),
             lr: read.number("lr")?.unwrap_or(1e-3),
             eps: read.number("eps")?.unwrap_or(1e-8),
             betas: read.betas()?,
             weight_decay: read.number("weight_decay")?.unwrap_or(default_decay),
-            spares_norms: SPARING.iter().any(|name| recipe.is("framework", name)),
+            // UIE's script gives the optimizer one group of all parameters.
+            spares_norms: loss != Loss::Span && SPARING.iter().any(|name| recipe.is("framework", name)),
             momentum: read.number("momentum")?.unwrap_or(0.0),
             max_grad_norm: read.number("max_grad_norm")?.filter(|&norm| norm > 0.0),
-            loss: read.choice("loss", Loss::NAMES)?.unwrap_or_else(|| loss_for(rows)),
+            loss,
             beta: read.number("beta")?.unwrap_or(0.1),
-            eager_attention: read.choice("attention", ATTENTIONS)?.unwrap_or(false),
+            // Paddle's encoder has no fused attention.
+            eager_attention: read.choice("attention", ATTENTIONS)?.unwrap_or(false) || loss == Loss::Span,
             batch_size: read.count("batch_size")?.unwrap_or(1),
             grad_accum: read.count("grad_accum")?.unwrap_or(1),
             max_length: read.count("max_length")?,
@@ -108,7 +116,8 @@ impl Settings {
             drop_empty: recipe.flag("drop_empty"),
             lora_r: read.count("lora_r")?,
             lora_alpha: read.number("lora_alpha")?,
-            lora_targets: recipe.value("lora_targets").items().iter().map(Value::to_string).collect(),
+            lora_targets: names("lora_targets"),
+            modules_to_save: names("modules_to_save"),
         };
         if settings.batch_size.saturating_mul(settings.grad_accum) > MOST_ROWS_A_STEP {
             return Err(Error::Setting(format!(
@@ -126,6 +135,7 @@ impl Settings {
             autocast: None,
             loss_scale: LossScale::None,
             master_weights: false,
+            is_reference: true,
             fused: false,
             eager_attention: false,
             eps,
@@ -148,6 +158,7 @@ impl Settings {
             ("autocast", self.autocast.map_or("none", Precision::name).into()),
             ("loss_scale", loss_scale),
             ("master_weights", self.master_weights.into()),
+            ("quantize", self.quantize.map(Quantization::name).into()),
             ("optimizer", name_of(OPTIMIZERS, self.optimizer)),
             ("fused", self.fused.into()),
             ("lr", self.lr.into()),
@@ -157,7 +168,7 @@ impl Settings {
             ("weight_decay", self.weight_decay.into()),
             ("max_grad_norm", self.max_grad_norm.into()),
             ("loss", name_of(Loss::NAMES, self.loss)),
-            ("beta", when(self.loss != Loss::CausalLm, self.beta.into())),
+            ("beta", when(self.loss.has_reference(), self.beta.into())),
             ("attention", name_of(ATTENTIONS, self.eager_attention)),
             ("batch_size", self.batch_size.into()),
             ("grad_accum", self.grad_accum.into()),
@@ -168,6 +179,7 @@ impl Settings {
             ("lora_r", self.lora_r.into()),
             ("lora_alpha", self.lora_alpha.into()),
             ("lora_targets", when(!self.lora_targets.is_empty(), self.lora_targets.clone().into())),
+            ("modules_to_save", when(!self.modules_to_save.is_empty(), self.modules_to_save.clone().into())),
         ];
         entries.into_iter().filter(|(_, value)| !value.is_null()).collect()
     }
@@ -179,6 +191,7 @@ fn name_of<T: PartialEq>(choices: &[(&str, T)], chosen: T) -> Value {
 
 fn loss_for(rows: &[Row]) -> Loss {
     match rows.first() {
+        Some(row) if row.sequences.iter().any(|sequence| sequence.marks.is_some()) => Loss::Span,
         Some(row) if row.sequences.iter().any(|sequence| sequence.side != Side::Single) => Loss::Dpo,
         Some(row) if row.label.is_some() => Loss::Kto,
         _ => Loss::CausalLm,

@@ -2,6 +2,8 @@
 
 use ckpt_audit_sdk::{Dtype, Recipe, Side, Value};
 
+use crate::Quantization;
+
 /// Reads tensors' values, which stay in their files until they are needed.
 pub trait Source: Sync {
     /// Fills `out` with whole little-endian elements of tensor `id`, in row-major order from element `first`.
@@ -29,6 +31,8 @@ pub struct Weight {
     pub stored: Stored,
     /// What the optimizer had saved for it.
     pub state: SavedState,
+    /// How it was quantized before it was saved. The source then gives its values dequantized.
+    pub quantization: Option<Quantization>,
 }
 
 /// One parameter's part of a saved optimizer. The default is a fresh start.
@@ -73,7 +77,7 @@ pub struct Adapter {
 pub struct Row {
     /// Its line in the file, from 1.
     pub number: u64,
-    /// One sequence, a chosen and a rejected one, or the documents of a packed row.
+    /// One sequence, a chosen and a rejected one, the documents of a packed row, or the windows of a span row.
     pub sequences: Vec<Sequence>,
     /// For KTO: whether the completion is desirable.
     pub label: Option<bool>,
@@ -90,6 +94,21 @@ pub struct Sequence {
     pub labels: Vec<i64>,
     /// One for each id, if there is a mask.
     pub attention_mask: Option<Vec<i64>>,
+    /// What the span loss reads in place of the labels.
+    pub marks: Option<Marks>,
+}
+
+/// What a span row has for each token.
+#[derive(Clone, Debug, Default)]
+pub struct Marks {
+    /// 1 where an answer starts, and 0 elsewhere.
+    pub starts: Vec<f32>,
+    /// 1 on an answer's last token.
+    pub ends: Vec<f32>,
+    /// Which text the token is in; all 0 if absent.
+    pub types: Option<Vec<i64>>,
+    /// Its row of the position table; its place if absent.
+    pub positions: Option<Vec<i64>>,
 }
 
 /// How to train, and on what.

@@ -1,5 +1,6 @@
 //! Checks one checkpoint, then trains it for some steps and judges fixes.
 
+mod dequantize;
 mod model;
 mod rows;
 

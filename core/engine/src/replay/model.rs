@@ -5,10 +5,12 @@ use std::path::Path;
 
 use ckpt_audit_formats::{SavedOptimizer, saved_optimizers};
 use ckpt_audit_layout::is_average;
+use ckpt_audit_recipe::peak_rate;
 use ckpt_audit_replay::{Adapter, SavedState, Source, Stored, Weight};
-use ckpt_audit_sdk::text::count;
-use ckpt_audit_sdk::{Origin, Role, Tensor, Value};
+use ckpt_audit_sdk::text::{count, is_lora};
+use ckpt_audit_sdk::{Dtype, Origin, Role, Tensor, Value};
 
+use super::dequantize::{self, Quantized};
 use crate::subject::Subject;
 use crate::supplier::StoredTensors;
 
@@ -21,11 +23,15 @@ pub struct Model<'a> {
     pub weights_path: &'a Path,
     pub notes: Vec<String>,
     tensors: StoredTensors<'a>,
+    quantized: HashMap<usize, Quantized<'a>>,
 }
 
 impl Source for Model<'_> {
     fn read(&self, id: usize, first: u64, out: &mut [u8]) -> Result<(), String> {
-        self.tensors.read(id, first, out, None).map(drop)
+        match self.quantized.get(&id) {
+            Some(weight) => weight.read(&self.tensors, first, out),
+            None => self.tensors.read(id, first, out, None).map(drop),
+        }
     }
 }
 
@@ -45,10 +51,13 @@ impl<'a> Model<'a> {
             format!("{label}: no config.json says which model this is; put it beside the weights, or add --base DIR")
         })?;
 
+        let tensors = StoredTensors::new(subject.files());
+        let quantized = dequantize::find(&subject.tables.tensors, &tensors)
+            .map_err(|(file, cause)| format!("{}: {cause}", subject.tables.files[file].path))?;
         let states = States::new(subject)?;
-        let (own, base) = (states.weights(Origin::Subject), states.weights(Origin::Base));
+        let [own, base] = [Origin::Subject, Origin::Base].map(|origin| states.weights(origin, &quantized));
         // Beside a base, a whole model only borrows its config. Anything less is what trains on top of it.
-        let has_lora = adapter_config.is_some() || own.iter().any(|weight| weight.name.contains("lora_"));
+        let has_lora = adapter_config.is_some() || own.iter().any(|weight| is_lora(&weight.name));
         let (weights_path, weights, adapter) = match &subject.base {
             Some(found) if has_lora || own.len() < base.len() => {
                 let config = adapter_config.map_or(Value::Null, |file| file.metadata.clone());
@@ -63,7 +72,8 @@ impl<'a> Model<'a> {
             config_path: &config.path,
             weights_path,
             notes: (states.unmatched > 0).then_some(note).into_iter().collect(),
-            tensors: StoredTensors::new(subject.files()),
+            tensors,
+            quantized,
         })
     }
 }
@@ -93,9 +103,7 @@ impl<'a> States<'a> {
     }
 
     fn add(&mut self, optimizer: &SavedOptimizer) -> Result<(), String> {
-        let rate = |group: &Value| {
-            ["lr", "initial_lr", "max_lr"].iter().filter_map(|key| group.get(key).as_f64()).fold(0.0, f64::max)
-        };
+        let rate = |group: &Value| peak_rate([group]).map_or(0.0, |(rate, _)| rate);
         let decays = |group: &Value| group.get("weight_decay").as_f64().is_some_and(|decay| decay > 0.0);
         let highest = optimizer.groups.iter().map(rate).fold(0.0, f64::max);
         let any_decays = optimizer.groups.iter().any(decays);
@@ -134,11 +142,12 @@ impl<'a> States<'a> {
         if let Value::Tensor(index) = value { self.tensors.get(*index) } else { None }
     }
 
-    fn weights(&self, origin: Origin) -> Vec<Weight> {
+    fn weights(&self, origin: Origin, quantized: &HashMap<usize, Quantized>) -> Vec<Weight> {
         let is_weight = |tensor: &&Tensor| {
             tensor.origin == origin
                 && matches!(tensor.role, Role::Weight | Role::PackedBits)
                 && tensor.position.is_none()
+                && !tensor.name.contains(".weight.")
         };
         let weights = || self.tensors.iter().filter(is_weight);
         let only_averages = weights().all(is_average);
@@ -147,7 +156,11 @@ impl<'a> States<'a> {
         let fresh = SavedState { is_left_out, ..SavedState::default() };
         let weight = |tensor: &Tensor| Weight {
             name: tensor.key().to_owned(),
-            stored: stored(tensor),
+            stored: quantized.get(&tensor.index).map_or_else(
+                || stored(tensor),
+                |it| Stored { id: tensor.index, dtype: Dtype::F32, shape: it.shape.clone() },
+            ),
+            quantization: quantized.get(&tensor.index).map(|weight| weight.kind),
             state: self.by_parameter.get(&tensor.index).unwrap_or(&fresh).clone(),
         };
         weights().filter(|tensor| only_averages || !is_average(tensor)).map(weight).collect()

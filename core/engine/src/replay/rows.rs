@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use std::ops::{ControlFlow, RangeInclusive};
 use std::str::FromStr;
 
-use ckpt_audit_data::Dataset;
-use ckpt_audit_replay::{Row, Sequence};
+use ckpt_audit_data::{Dataset, OwnedRow};
+use ckpt_audit_replay::{Marks, Row, Sequence};
 use ckpt_audit_sdk::{IGNORE_INDEX, Recipe};
 
 use super::ReplayOptions;
@@ -72,14 +72,14 @@ impl<'a> Wanted<'a> {
         let (mut kept, mut total, mut last) = (Vec::new(), 0, 0);
         let mut seen_of_kind = HashMap::new();
         progress.start(&format!("reading {path}"), data.size());
-        let read = data.rows(&|bytes| progress.advance(bytes), &mut |row| {
+        let read = data.owned_rows(&|bytes| progress.advance(bytes), &mut |row| {
             (total, last) = (total + 1, row.number);
             let is_wanted = match self.choice {
                 Some(RowChoice::Numbers(ranges)) => ranges.iter().any(|range| range.contains(&row.number)),
                 Some(RowChoice::Longest) => true,
                 // Dropping empty rows and alternating classes reach further into the file, so each kind is kept.
                 None => {
-                    let seen = seen_of_kind.entry(self.kind_of(row)).or_insert(0);
+                    let seen = seen_of_kind.entry(self.kind_of(&row)).or_insert(0);
                     *seen += 1;
                     *seen <= self.enough
                 }
@@ -111,7 +111,7 @@ impl<'a> Wanted<'a> {
     }
 
     /// Its class, and whether it has a label within each maximum length and at all.
-    fn kind_of(&self, row: &ckpt_audit_sdk::Row) -> (Option<bool>, [bool; 3]) {
+    fn kind_of(&self, row: &OwnedRow) -> (Option<bool>, [bool; 3]) {
         let is_supervised = |length| {
             let mut labels = row.sequences.iter().flat_map(|sequence| sequence.labels.iter().take(length).skip(1));
             labels.any(|&label| label != IGNORE_INDEX)
@@ -121,21 +121,32 @@ impl<'a> Wanted<'a> {
 }
 
 fn keep_longest(rows: &mut Vec<Row>, count: usize) {
-    rows.sort_by_key(|row| (Reverse(row.sequences.iter().map(|it| it.input_ids.len()).max()), row.number));
+    // Rows that were padded to one length differ in what they attend to.
+    let length = |sequence: &Sequence| {
+        (sequence.input_ids.len(), sequence.attention_mask.iter().flatten().filter(|&&bit| bit != 0).count())
+    };
+    rows.sort_by_cached_key(|row| (Reverse(row.sequences.iter().map(length).max()), row.number));
     rows.truncate(count);
 }
 
-fn class_of(row: &ckpt_audit_sdk::Row) -> Option<bool> {
+fn class_of(row: &OwnedRow) -> Option<bool> {
     let label = row.fields.get("label");
     label.as_bool().or_else(|| label.as_f64().filter(|&number| number == 0.0 || number == 1.0).map(|n| n == 1.0))
 }
 
-fn owned(row: &ckpt_audit_sdk::Row) -> Row {
-    let sequences = row.sequences.iter().map(|sequence| Sequence {
-        side: sequence.side,
-        input_ids: sequence.input_ids.to_vec(),
-        labels: sequence.labels.to_vec(),
-        attention_mask: sequence.attention_mask.map(<[i64]>::to_vec),
+fn owned(row: OwnedRow) -> Row {
+    let label = class_of(&row);
+    let sequences = row.sequences.into_iter().map(|tokens| Sequence {
+        side: tokens.side,
+        input_ids: tokens.ids,
+        labels: tokens.labels,
+        attention_mask: tokens.attention,
+        marks: tokens.marks.map(|it| Marks {
+            starts: it.starts,
+            ends: it.ends,
+            types: it.types,
+            positions: it.positions,
+        }),
     });
-    Row { number: row.number, sequences: sequences.collect(), label: class_of(row) }
+    Row { number: row.number, sequences: sequences.collect(), label }
 }

@@ -4,6 +4,7 @@ mod causal_lm;
 mod dpo;
 mod kto;
 mod kto_pair;
+pub mod span;
 
 use crate::batch::Batch;
 use crate::settings::Settings;
@@ -14,6 +15,7 @@ pub enum Loss {
     Dpo,
     Kto,
     KtoPair,
+    Span,
 }
 
 /// The summed log-probability of each sequence's labels.
@@ -34,12 +36,17 @@ pub struct Part {
 }
 
 impl Loss {
-    pub const NAMES: &[(&str, Self)] =
-        &[("causal-lm", Self::CausalLm), ("dpo", Self::Dpo), ("kto", Self::Kto), ("kto-pair", Self::KtoPair)];
+    pub const NAMES: &[(&str, Self)] = &[
+        ("causal-lm", Self::CausalLm),
+        ("dpo", Self::Dpo),
+        ("kto", Self::Kto),
+        ("kto-pair", Self::KtoPair),
+        ("span", Self::Span),
+    ];
 
     /// Whether it compares the model with the weights that it started from.
     pub fn has_reference(self) -> bool {
-        self != Self::CausalLm
+        !matches!(self, Self::CausalLm | Self::Span)
     }
 }
 
@@ -54,6 +61,7 @@ pub fn part(settings: &Settings, batch: &Batch, step: &[Batch], policy: &Scores,
         Loss::Dpo => dpo::mean(&ratios, beta),
         Loss::Kto => kto::mean(&ratios, &batch.desirable, &minus(&policy.mismatched, &reference.mismatched), beta),
         Loss::KtoPair => kto_pair::mean(&ratios, &batch.desirable, beta),
+        Loss::Span => span::mean(&policy.batch, &batch.tokens),
     };
     let count = step.len() as f64;
     Part { loss: mean.loss / count, slopes: mean.slopes.iter().map(|slope| slope / count).collect(), ..mean }

@@ -4,6 +4,7 @@ use ckpt_audit_sdk::{Value, text};
 
 use super::lora::{LoraSettings, is_named};
 use super::names::Names;
+use super::quantized::{self, Quantizer};
 use crate::ops::{Embedding, Linear, Lora, Matrix, Norm};
 use crate::parameters::{Kind, Parameter, ParameterId, Start};
 use crate::precision::Precision;
@@ -13,6 +14,7 @@ use crate::{Error, Result, SavedState, Subject, Weight};
 pub struct Builder<'a> {
     settings: &'a Settings,
     lora: LoraSettings<'a>,
+    quantizer: Quantizer<'a>,
     weights: Names<'a>,
     adapter: Names<'a>,
     parameters: Vec<Parameter>,
@@ -32,7 +34,9 @@ impl<'a> Builder<'a> {
                 "it holds no LoRA tensors; replay the base model with --set lora_r=... to try a new adapter".to_owned(),
             ));
         }
-        Ok(Self { settings, lora, weights: Names::new(weights), adapter: Names::new(adapter), parameters: Vec::new() })
+        let (weights, adapter) = (Names::new(weights), Names::new(adapter));
+        let quantizer = Quantizer::new(subject, settings);
+        Ok(Self { settings, lora, quantizer, weights, adapter, parameters: Vec::new() })
     }
 
     pub fn embedding(&mut self, site: &str, rows: usize, width: usize, padding: Option<u32>) -> Result<Embedding> {
@@ -42,7 +46,7 @@ impl<'a> Builder<'a> {
             )));
         }
         let weight = self.parameter(&format!("{site}.weight"), &[rows, width], Kind::Matrix)?;
-        Ok(Embedding { site: site.to_owned(), weight, padding })
+        Ok(Embedding { site: site.to_owned(), weight, padding, zeroes_padding: false })
     }
 
     pub fn rms_norm(&mut self, site: &str, width: usize, eps: f64) -> Result<Norm> {
@@ -57,17 +61,25 @@ impl<'a> Builder<'a> {
 
     pub fn linear(&mut self, site: &str, inputs: usize, outputs: usize, bias: bool) -> Result<Linear> {
         let weight = self.parameter(&format!("{site}.weight"), &[outputs, inputs], Kind::Matrix)?;
+        self.quantize_on_load(site, weight, false);
         let bias = bias.then(|| self.bias(site, outputs)).transpose()?;
         self.adapt(Matrix { site: site.to_owned(), weight, bias, transposed: false }, inputs, outputs)
     }
 
+    /// A linear layer whose weight is `[in, out]`: GPT-2's `Conv1D`, and any of Paddle's.
     pub fn conv1d(&mut self, site: &str, inputs: usize, outputs: usize) -> Result<Linear> {
-        let weight = self.parameter(&format!("{site}.weight"), &[inputs, outputs], Kind::Matrix)?;
+        let name = format!("{site}.weight");
+        // bitsandbytes has only the other kind, and transposes the weight for it.
+        if self.weights.take(&name).map_err(Error::Weights)?.is_some_and(|weight| weight.quantization.is_some()) {
+            return self.linear(site, inputs, outputs, true);
+        }
+        let weight = self.parameter(&name, &[inputs, outputs], Kind::Matrix)?;
+        let transposed = !self.quantize_on_load(site, weight, true);
         let bias = Some(self.bias(site, outputs)?);
-        self.adapt(Matrix { site: site.to_owned(), weight, bias, transposed: true }, inputs, outputs)
+        self.adapt(Matrix { site: site.to_owned(), weight, bias, transposed }, inputs, outputs)
     }
 
-    /// `lm_head`, which when `tied` shares the embedding's weight unless a peft adapter has its own copy.
+    /// `lm_head`, which when `tied` shares the embedding's weight unless peft has made a copy of either.
     pub fn head(&mut self, embedding: &Embedding, tied: bool) -> Result<Linear> {
         const WEIGHT: &str = "lm_head.weight";
         let shape = &self.parameters[embedding.weight].shape;
@@ -77,8 +89,22 @@ impl<'a> Builder<'a> {
             return self.linear("lm_head", inputs, outputs, false);
         }
         self.weights.take(WEIGHT).map_err(Error::Weights)?;
-        let base = Matrix { site: "lm_head".to_owned(), weight: embedding.weight, bias: None, transposed: false };
-        self.adapt(base, inputs, outputs)
+        let (mut weight, table) = (embedding.weight, format!("{}.weight", embedding.site));
+        if (self.lora.saves(WEIGHT) || self.lora.saves(&table))
+            && !self.lora.keeps_ties()
+            && let Some(original) = self.weights.take(&table).map_err(Error::Weights)?
+        {
+            let trains = self.adapter.is_empty() && self.lora.saves(WEIGHT);
+            let copy = self.push_saved(WEIGHT, &[outputs, inputs], Kind::Matrix, original, self.dtype(trains), trains);
+            weight = copy.map_err(Error::Weights)?;
+        }
+        self.adapt(Matrix { site: "lm_head".to_owned(), weight, bias: None, transposed: false }, inputs, outputs)
+    }
+
+    /// Passes over a layer that the model has and the loss does not use, so that it gets no gradient.
+    pub fn leave_out(&mut self, site: &str) -> Result<()> {
+        let mut parts = ["weight", "bias"].into_iter();
+        parts.try_for_each(|part| self.weights.take(&format!("{site}.{part}")).map(drop)).map_err(Error::Weights)
     }
 
     /// The parameters, and notes on what was assumed or left out.
@@ -106,6 +132,7 @@ impl<'a> Builder<'a> {
         if self.lora.alpha().is_none() && self.parameters.iter().any(|parameter| parameter.kind == Kind::LoraA) {
             notes.push("no lora_alpha was found, so replay took peft's default of 8".to_owned());
         }
+        notes.extend(quantized::notes(&self.parameters));
         Ok((self.parameters, notes))
     }
 
@@ -117,15 +144,33 @@ impl<'a> Builder<'a> {
         let in_base = self.weights.take(name).map_err(Error::Weights)?;
         if let Some(weight) = self.adapter.take(name).map_err(Error::Adapter)? {
             let trains = self.lora.trains_whole(name);
-            let dtype = self.settings.trainable_dtype.filter(|_| trains).or(self.settings.dtype);
-            return self.push_saved(name, shape, kind, weight, dtype, trains).map_err(Error::Adapter);
+            return self.push_saved(name, shape, kind, weight, self.dtype(trains), trains).map_err(Error::Adapter);
         }
         let weight = in_base.ok_or_else(|| {
             Error::Weights(format!("config.json calls for {name}, which is not there; check that they belong together"))
         })?;
-        let trains = self.adapter.is_empty() && !self.lora.is_planned() && !weight.state.is_left_out;
-        let dtype = self.settings.trainable_dtype.filter(|_| trains).or(self.settings.dtype);
-        self.push_saved(name, shape, kind, weight, dtype, trains).map_err(Error::Weights)
+        let is_chosen = if self.lora.is_planned() { self.lora.saves(name) } else { !weight.state.is_left_out };
+        let trains = self.adapter.is_empty() && is_chosen;
+        let model_dtype = self.model_dtype();
+        let dtype = self.dtype(trains).or(weight.quantization.and(model_dtype));
+        let id = self.push_saved(name, shape, kind, weight, dtype, trains).map_err(Error::Weights)?;
+        self.quantizer.as_saved(&mut self.parameters[id], weight.quantization, model_dtype);
+        Ok(id)
+    }
+
+    fn quantize_on_load(&mut self, site: &str, weight: ParameterId, transposed: bool) -> bool {
+        let model_dtype = self.model_dtype();
+        let is_copy = self.lora.saves(&self.parameters[weight].name);
+        !is_copy && self.quantizer.on_load(site, &mut self.parameters[weight], transposed, model_dtype)
+    }
+
+    /// For weights whose stored dtype says nothing of the model's, as that of dequantized values does not.
+    fn model_dtype(&self) -> Option<Precision> {
+        self.settings.dtype.or(self.parameters.first().map(|embedding| embedding.precision))
+    }
+
+    fn dtype(&self, trains: bool) -> Option<Precision> {
+        self.settings.trainable_dtype.filter(|_| trains).or(self.settings.dtype)
     }
 
     /// Wraps a matrix in its saved or planned LoRA, if it has one.
@@ -157,8 +202,17 @@ impl<'a> Builder<'a> {
 
     fn push_new(&mut self, name: String, shape: [usize; 2], kind: Kind, start: Start) -> ParameterId {
         let precision = self.settings.trainable_dtype.unwrap_or(Precision::F32);
-        let saved = SavedState::default();
-        self.parameters.push(Parameter { name, shape: shape.into(), kind, start, precision, trains: true, saved });
+        let (shape, saved) = (shape.into(), SavedState::default());
+        self.parameters.push(Parameter {
+            name,
+            shape,
+            kind,
+            start,
+            precision,
+            trains: true,
+            quantization: None,
+            saved,
+        });
         self.parameters.len() - 1
     }
 
@@ -192,6 +246,7 @@ impl<'a> Builder<'a> {
             start: Start::Stored(stored.clone()),
             precision: dtype.or(Precision::of(stored.dtype)).unwrap_or(Precision::F32),
             trains,
+            quantization: None,
             saved: state.clone(),
         });
         Ok(self.parameters.len() - 1)

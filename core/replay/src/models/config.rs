@@ -59,16 +59,17 @@ impl Config<'_> {
         }
     }
 
-    /// Refuses what shares a `model_type` with a known causal language model and is something else.
-    pub fn refuse_other_models(self) -> Result<()> {
-        let is_causal = |class: &str| class.ends_with("ForCausalLM") || class.ends_with("Model");
-        if let Some(class) = self.0.get("architectures").items().iter().find(|class| !is_causal(&class.to_string())) {
+    /// Refuses what shares a `model_type` with a known model and is something else. `head` ends the right class's name.
+    pub fn refuse_other_models(self, head: &str) -> Result<()> {
+        let is_known = |class: &str| class.ends_with(head) || class.ends_with("Model");
+        if let Some(class) = self.0.get("architectures").items().iter().find(|class| !is_known(&class.to_string())) {
             return Err(unimplemented_option("architectures", class));
         }
-        if self.0.has("quantization_config") {
-            let method = self.0.get("quantization_config").get("quant_method");
+        if let Some(method) = self.0.get("quantization_config").get("quant_method").as_str()
+            && method != "bitsandbytes"
+        {
             return Err(Error::Config(format!(
-                "replay does not implement quantization_config ({method}); replay the model it was quantized from"
+                "replay does not implement quant_method={method}, only bitsandbytes; replay the model it was quantized from"
             )));
         }
         self.refuse_unless("is_causal", true)?;

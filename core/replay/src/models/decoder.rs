@@ -2,7 +2,7 @@
 
 use super::rope_scaling::Rope;
 use super::{Architecture, Builder, Config, Sizes};
-use crate::ops::{Activation, Attention, Embedding, Linear, Norm};
+use crate::ops::{Activation, Attention, Embedding, Linear, Norm, Sees};
 use crate::tape::{Forward, Var};
 use crate::{Error, Result};
 
@@ -82,7 +82,7 @@ pub fn build(config: Config, builder: &mut Builder, variant: &Variant) -> Result
             qkv,
             output,
             head_norms,
-            attention: Attention { site: at("self_attn"), scale, window, upcasts: false },
+            attention: Attention { site: at("self_attn"), scale, sees: Sees::Past(window), upcasts: false },
             gate: builder.linear(&at("mlp.gate_proj"), hidden, inner, variant.mlp_bias)?,
             up: builder.linear(&at("mlp.up_proj"), hidden, inner, variant.mlp_bias)?,
             down: builder.linear(&at("mlp.down_proj"), inner, hidden, variant.mlp_bias)?,
@@ -94,7 +94,8 @@ pub fn build(config: Config, builder: &mut Builder, variant: &Variant) -> Result
     let layers: Vec<_> = (0..config.size("num_hidden_layers")?).map(layer).collect::<Result<_>>()?;
     let norm = builder.rms_norm("model.norm", hidden, eps)?;
     let head = builder.head(&embedding, config.flag("tie_word_embeddings", false)?)?;
-    let sizes = Sizes { vocabulary, layers: layers.len(), hidden, inner, group: heads / key_heads, positions: None };
+    let group = heads / key_heads;
+    let sizes = Sizes { vocabulary, layers: layers.len(), hidden, inner, group, positions: None, types: None };
     Ok(Box::new(Decoder { sizes, head_size, rope, activation, embedding, layers, norm, head }))
 }
 

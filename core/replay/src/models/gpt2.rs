@@ -1,7 +1,7 @@
 //! GPT-2: learned positions, layer norms, and `Conv1D` in place of linear layers.
 
 use super::{Architecture, Builder, Config, Sizes};
-use crate::ops::{Activation, Attention, Embedding, Linear, Norm};
+use crate::ops::{Activation, Attention, Embedding, Linear, Norm, Sees};
 use crate::tape::{Forward, Var};
 use crate::{Error, Result};
 
@@ -49,7 +49,7 @@ pub fn build(config: Config, builder: &mut Builder) -> Result<Box<dyn Architectu
         Ok(Block {
             attention_norm: builder.layer_norm(&at("ln_1"), hidden, eps)?,
             qkv: builder.conv1d(&at("attn.c_attn"), hidden, 3 * hidden)?,
-            attention: Attention { site: at("attn"), scale, window: None, upcasts },
+            attention: Attention { site: at("attn"), scale, sees: Sees::Past(None), upcasts },
             output: builder.conv1d(&at("attn.c_proj"), hidden, hidden)?,
             mlp_norm: builder.layer_norm(&at("ln_2"), hidden, eps)?,
             up: builder.conv1d(&at("mlp.c_fc"), hidden, inner)?,
@@ -60,7 +60,8 @@ pub fn build(config: Config, builder: &mut Builder) -> Result<Box<dyn Architectu
     let blocks: Vec<_> = (0..config.size("n_layer")?).map(block).collect::<Result<_>>()?;
     let norm = builder.layer_norm("transformer.ln_f", hidden, eps)?;
     let head = builder.head(&tokens, config.flag("tie_word_embeddings", true)?)?;
-    let sizes = Sizes { vocabulary, layers: blocks.len(), hidden, inner, group: 1, positions: Some(longest) };
+    let sizes =
+        Sizes { vocabulary, layers: blocks.len(), hidden, inner, group: 1, positions: Some(longest), types: None };
     Ok(Box::new(Gpt2 { sizes, head_size, activation, tokens, positions, blocks, norm, head }))
 }
 
@@ -70,9 +71,8 @@ impl Architecture for Gpt2 {
     }
 
     fn embed(&self, pass: &mut Forward) -> Result<Var> {
-        let places: Vec<_> = (0..pass.tokens.length as u32).cycle().take(pass.tokens.ids.len()).collect();
         let tokens = pass.embed(&self.tokens, &pass.tokens.ids)?;
-        let positions = pass.embed(&self.positions, &places)?;
+        let positions = pass.embed(&self.positions, &pass.tokens.positions)?;
         pass.add("transformer", &tokens, &positions)
     }
 

@@ -63,7 +63,8 @@ impl<'a> LoraSettings<'a> {
             [all] if ["all-linear", "all"].contains(&all.as_str()) => site != "lm_head",
             targets => targets.iter().any(|target| is_named(site, target) || is_matched(site, target)),
         };
-        (self.is_planned() && targeted).then(|| self.settings.lora_r.unwrap_or(DEFAULT))
+        (self.is_planned() && targeted && !self.saves(&format!("{site}.")))
+            .then(|| self.settings.lora_r.unwrap_or(DEFAULT))
     }
 
     pub fn has_config(&self) -> bool {
@@ -83,10 +84,20 @@ impl<'a> LoraSettings<'a> {
 
     /// Whether a whole parameter saved beside the adapter trains. peft also saves resized embeddings, which do not.
     pub fn trains_whole(&self, name: &str) -> bool {
-        let (site, last) = name.rsplit_once('.').unwrap_or_default();
-        let listed = self.config.get("modules_to_save").items().iter().any(|end| site.ends_with(&end.to_string()));
         let biases = self.config.get("bias").as_str().is_some_and(|which| which != "none");
-        !self.has_config() || listed || (biases && last == "bias")
+        !self.has_config() || self.saves(name) || (biases && name.ends_with(".bias"))
+    }
+
+    /// Whether a parameter is in one of the `modules_to_save`, of which peft trains a copy.
+    pub fn saves(&self, name: &str) -> bool {
+        let listed = self.config.get("modules_to_save").items().iter().filter_map(Value::as_str);
+        let planned = self.settings.modules_to_save.iter().map(String::as_str).filter(|_| self.is_planned());
+        listed.chain(planned).any(|module| name.contains(&format!("{module}.")))
+    }
+
+    /// Whether a copy of the embedding stays tied to the head.
+    pub fn keeps_ties(&self) -> bool {
+        self.config.get("ensure_weight_tying").as_bool() == Some(true)
     }
 }
 

@@ -3,17 +3,20 @@
 mod builder;
 mod config;
 mod decoder;
+mod ernie;
 mod gpt2;
 mod llama;
 mod lora;
 mod mistral;
 mod names;
+mod quantized;
 mod qwen;
 mod rope_scaling;
 
 use builder::Builder;
 use config::Config;
 
+use crate::losses::Loss;
 use crate::parameters::{Kind, Parameter};
 use crate::settings::Settings;
 use crate::tape::{Forward, Var};
@@ -28,14 +31,15 @@ const KNOWN: &[(&str, Build)] = &[
     ("qwen2", qwen::build_qwen2),
     ("qwen3", qwen::build_qwen3),
     ("gpt2", gpt2::build),
+    ("ernie", ernie::build),
 ];
 
-/// A causal language model, in stages that can each be run again for the backward pass.
+/// A model, in stages that can each be run again for the backward pass.
 pub trait Architecture {
     fn sizes(&self) -> Sizes;
     fn embed(&self, pass: &mut Forward) -> Result<Var>;
     fn layer(&self, index: usize, pass: &mut Forward, hidden: &Var) -> Result<Var>;
-    /// The logits.
+    /// The logits: of the next token or, for spans, of a start and an end.
     fn head(&self, pass: &mut Forward, hidden: &Var) -> Result<Var>;
 }
 
@@ -50,6 +54,8 @@ pub struct Sizes {
     pub group: usize,
     /// The longest sequence, where positions are a table.
     pub positions: Option<usize>,
+    /// The rows of the token type table, if there is one.
+    pub types: Option<usize>,
 }
 
 /// An architecture with its parameters found, and none of them read yet.
@@ -74,7 +80,16 @@ impl Model {
                 known()
             )));
         };
-        config.refuse_other_models()?;
+        let marks_spans = model_type == "ernie";
+        config.refuse_other_models(if marks_spans { "UIE" } else { "ForCausalLM" })?;
+        if marks_spans != (settings.loss == Loss::Span) {
+            return Err(Error::Config(match marks_spans {
+                true => "replay trains ernie only as UIE; give it span rows and --set loss=span".to_owned(),
+                false => format!(
+                    "the span loss needs UIE's heads, and this is {model_type}; give it other rows or another loss"
+                ),
+            }));
+        }
         let mut builder = Builder::new(subject, settings)?;
         let architecture = build(config, &mut builder)?;
         let (parameters, notes) = builder.finish()?;

@@ -1,8 +1,8 @@
-//! Causal attention with shared key heads, as transformers' eager code or as `scaled_dot_product_attention`.
+//! Attention with shared key heads, as transformers' eager code or as `scaled_dot_product_attention`.
 //!
 //! The two differ in rounding: eager code stores the scores in the model's dtype, where they can overflow.
 
-use candle_core::{D, Tensor};
+use candle_core::{D, DType, Tensor};
 
 use crate::kernel::{self, Exponentials, Formula, Product, formula};
 use crate::precision::Precision;
@@ -12,11 +12,21 @@ use crate::{Phase, Result};
 /// Heads are taken together up to this many scores. None is kept: the backward pass computes them again.
 pub const SCORES_AT_ONCE: usize = if cfg!(test) { 200 } else { 1 << 22 };
 
+/// Paddle hides padding from an encoder by adding this to its scores.
+const HIDDEN_FROM_ENCODER: f32 = -1e4;
+
+/// Which positions a token attends to.
+#[derive(Clone, Copy)]
+pub enum Sees {
+    /// Itself and those before it, up to this many in all.
+    Past(Option<usize>),
+    Everything,
+}
+
 pub struct Attention {
     pub site: String,
     pub scale: f32,
-    /// How many positions a token sees, itself included.
-    pub window: Option<usize>,
+    pub sees: Sees,
     /// Whether even the eager code keeps scores in float32.
     pub upcasts: bool,
 }
@@ -38,7 +48,7 @@ struct Heads {
     keys: Tensor,
     values: Tensor,
     attended: Vec<bool>,
-    window: usize,
+    sees: Sees,
     eager: bool,
     mask: Mask,
     /// The dtype that the softmax's result is stored in.
@@ -79,15 +89,21 @@ impl Heads {
 
     /// The additive mask, and a factor for each position: the fused kernel gives 0 to one that sees nothing.
     fn mask_of(&self, attended: &[bool]) -> Result<(Tensor, Tensor)> {
-        let length = attended.len();
+        let (length, device) = (attended.len(), self.keys.device());
+        let Sees::Past(window) = self.sees else {
+            let mask = attended.iter().map(|&is_attended| if is_attended { 0.0 } else { HIDDEN_FROM_ENCODER });
+            return Ok((
+                Tensor::from_iter(mask, device)?.unsqueeze(0)?,
+                Tensor::ones((length, 1), DType::F32, device)?,
+            ));
+        };
         let mut mask = vec![-self.mask.masked.largest(); length * length];
         let mut kept = vec![f32::from(self.eager); length];
         for (query, row) in mask.chunks_mut(length).enumerate() {
-            for key in ((query + 1).saturating_sub(self.window)..=query).filter(|&key| attended[key]) {
+            for key in ((query + 1).saturating_sub(window.unwrap_or(length))..=query).filter(|&key| attended[key]) {
                 (row[key], kept[query]) = (0.0, 1.0);
             }
         }
-        let device = self.keys.device();
         Ok((Tensor::from_vec(mask, (length, length), device)?, Tensor::from_vec(kept, (length, 1), device)?))
     }
 
@@ -114,7 +130,7 @@ impl Forward<'_> {
     /// Takes heads as `split_heads` gives them, and returns a row for each token. `hidden` is the dtype of the
     /// residual stream, which the mask is made in.
     pub fn attend(&mut self, attention: &Attention, inputs: [&Var; 3], hidden: Precision) -> Result<Var> {
-        let &Attention { ref site, scale, window, upcasts } = attention;
+        let &Attention { ref site, scale, sees, upcasts } = attention;
         let precision = self.settings.autocast.unwrap_or(inputs[2].slot.precision);
         let [queries, keys, values] = inputs.map(|input| self.cast(site, input, precision));
         let inputs = [queries?, keys?, values?];
@@ -126,7 +142,7 @@ impl Forward<'_> {
             keys: inputs[1].tensor.clone(),
             values: inputs[2].tensor.clone(),
             attended: self.tokens.attended.clone(),
-            window: window.unwrap_or(length),
+            sees,
             eager,
             mask: Mask { scale, scores, masked: scores.promote(hidden) },
             weights: if eager { precision } else { Precision::F32 },

@@ -61,6 +61,19 @@ impl Forward<'_> {
         Ok(self.rearranged(site, x, (columns, x.slot.precision), undo))
     }
 
+    /// The columns of `left` and then those of `right`, which has as many and the same dtype.
+    pub fn side_by_side(&mut self, site: &str, left: &Var, right: &Var) -> Result<Var> {
+        let (joined, width) = (Tensor::cat(&[&left.tensor, &right.tensor], 1)?.contiguous()?, left.tensor.dim(1)?);
+        let (slots, precision) = ([left.slot, right.slot], left.slot.precision);
+        let wanted = slots.iter().any(|slot| slot.wants_gradient());
+        self.output((site, "output"), &joined, precision, wanted, move |back, gradient| {
+            for (part, slot) in slots.into_iter().enumerate() {
+                back.pass_on(slot, gradient.narrow(1, part * width, width)?.force_contiguous()?, precision)?;
+            }
+            Ok(())
+        })
+    }
+
     /// From `[token, head * size]` to `[sequence, head, position, size]`.
     pub fn split_heads(&mut self, site: &str, x: &Var, size: usize) -> Result<Var> {
         let (tokens, width) = x.tensor.dims2()?;

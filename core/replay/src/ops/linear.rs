@@ -30,7 +30,11 @@ pub struct Linear {
 
 impl Forward<'_> {
     pub fn linear(&mut self, Linear { base, lora }: &Linear, x: &Var) -> Result<Var> {
-        let output = self.project(base, x)?;
+        let mut output = self.project(base, x)?;
+        // A 4-bit layer computes in a dtype of its own, and gives back its input's.
+        if self.parameters.list[base.weight].quantization.is_some_and(|kind| kind.bits() == 4) {
+            output = self.cast(&base.site, &output, x.slot.precision)?;
+        }
         let Some(Lora { a, b, scale }) = lora else { return Ok(output) };
         let x = self.cast(&a.site, x, self.precision_of(a.weight))?;
         let low_rank = self.project(a, &x)?;

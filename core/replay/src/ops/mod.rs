@@ -11,7 +11,7 @@ mod norm;
 mod rope;
 
 pub use activation::Activation;
-pub use attention::{Attention, SCORES_AT_ONCE};
+pub use attention::{Attention, SCORES_AT_ONCE, Sees};
 pub use embedding::Embedding;
 pub use linear::{Linear, Lora, Matrix};
 pub use norm::Norm;

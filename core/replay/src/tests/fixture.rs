@@ -33,6 +33,7 @@ pub fn assignments(entries: &str) -> Assignments {
 
 fn row((index, row): (usize, &Value)) -> Row {
     let integers = |list: &Value| list.items().iter().map(|id| id.as_i64().unwrap()).collect();
+    let floats = |list: &Value| list.items().iter().map(|mark| mark.as_f64().unwrap() as f32).collect();
     let sequences = row.get("sequences").items();
     let sides: &[Side] = if sequences.len() == 2 { &[Side::Chosen, Side::Rejected] } else { &[Side::Single] };
     let sequences = sequences.iter().zip(sides).map(|(pair, &side)| Sequence {
@@ -40,6 +41,12 @@ fn row((index, row): (usize, &Value)) -> Row {
         input_ids: integers(&pair.items()[0]),
         labels: integers(&pair.items()[1]),
         attention_mask: None,
+        marks: pair.items().get(2).map(|marks| Marks {
+            starts: floats(marks.get("starts")),
+            ends: floats(marks.get("ends")),
+            types: Some(integers(marks.get("types"))),
+            positions: Some(integers(marks.get("positions"))),
+        }),
     });
     Row { number: index as u64 + 1, sequences: sequences.collect(), label: row.get("label").as_bool() }
 }
@@ -143,7 +150,7 @@ impl Fixture {
         let tensors = self.tensors.clone();
         let weight = |(key, tensor): (String, Tensor)| {
             let name = key.strip_prefix(prefix)?.to_owned();
-            Some(Weight { name, stored: self.store(&tensor), state: SavedState::default() })
+            Some(Weight { name, stored: self.store(&tensor), ..Weight::default() })
         };
         tensors.into_iter().filter_map(weight).collect()
     }

@@ -101,6 +101,7 @@ macro_rules! matches_pytorch {
 matches_pytorch! {
     llama llama_tied_biased mistral qwen2 qwen3 gpt2 gpt2_options
     rope_linear rope_dynamic rope_llama3 rope_yarn rope_long
+    uie lora_tied_embedding lora_nf4 lora_fp4 lora_int8
     lora lora_gpt2 sgd adam_accumulated step_reduction dpo kto kto_pair
     float16 float16_fused float16_master float16_sgd float16_gpt2 bfloat16 autocast
 }

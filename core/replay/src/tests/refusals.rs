@@ -32,7 +32,8 @@ fn configs() {
 fn settings() {
     for (entries, words) in [
         (r#""optimizer": "lion""#, "optimizer=lion"),
-        (r#""quantize": "nf4""#, "quantize=nf4"),
+        (r#""quantize": "gptq""#, "quantize=gptq"),
+        (r#""loss": "span""#, "needs UIE's heads"),
         (r#""lr": -1"#, "lr=-1"),
         (r#""batch_size": 4000000000"#, "rows a step"),
         (r#""lora_targets": ["qkv"]"#, "lora_targets=qkv"),
