@@ -13,7 +13,7 @@ from typing import Any
 import paddle
 from paddlenlp.transformers import UIE, ErnieConfig, ErnieTokenizer
 
-LENGTH = 32
+LENGTH = 40
 CLASSES = "Mood[good,bad]"
 # A prompt, a content, and the answers in it.
 EXAMPLES = [

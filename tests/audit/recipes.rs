@@ -142,3 +142,25 @@ fn arguments_that_a_script_passes_on_are_no_values() {
     }
     reads("a.sh", "python train.py --bf16 \"$@\"", "autocast=bfloat16@1");
 }
+
+#[test]
+fn columns_and_saved_modules_keep_their_spelling() {
+    let script = "deepspeed --module openrlhf.cli.train_kto --input_key Question --output_key answer --label_key vote";
+    let wanted = "loss=kto prompt_column=Question@1 completion_column=answer@1 label_column=vote@1 framework=openrlhf";
+    reads("a.sh", script, wanted);
+    reads(
+        "a.yaml",
+        "dataset_text_field: body\nuse_peft: true\nlora_modules_to_save: [lm_head]\nload_in_4bit: true\nbnb_4bit_quant_type: fp4",
+        "quantize=fp4@4 text_column=body@1 modules_to_save=[lm_head]@3 framework=trl",
+    );
+}
+
+#[test]
+fn videochat2_keeps_a_second_rate_that_is_not_the_rate() {
+    reads(
+        "a.py",
+        "model = dict(use_lora=False, low_resource=True, use_flash_attention=True)\n\
+         optimizer = dict(opt='adamW', lr=2e-5, different_lr=dict(enable=False, lr=1e-3))",
+        "quantize=int8@1 optimizer=adamw@2 lr=0.00002@2 attention=sdpa@1 framework=videochat2",
+    );
+}

@@ -158,3 +158,38 @@ fn a_shown_row_marks_each_token() {
     assert_eq!(marks, [(Some("hi"), false, true, false), (Some("yes"), true, true, false), (None, false, false, true)]);
     assert!(dataset.show(1).unwrap_err().to_string().contains("no row 1"));
 }
+
+#[test]
+fn a_tokenized_completion_follows_its_prompt() {
+    for row in [
+        json!({"prompt_ids": [6], "completion_ids": [8, 2], "label": true}),
+        json!({"prompt_input_ids": [6], "completion_input_ids": [6, 8, 2], "completion_labels": [-100, 8, 2]}),
+    ] {
+        assert_eq!(Model::bare().spell(row), ["hi [yes] [</s>]"]);
+    }
+}
+
+#[test]
+fn columns_that_only_share_a_name_with_tokens_do_not_stop_the_read() {
+    for (column, values) in [
+        ("position_ids", json!([[0, 0], [0, 1]])),
+        ("attention_mask", json!([[[1, 0], [1, 1]]])),
+        ("labels", json!(["sport", "news"])),
+        ("labels", json!([0.25, 1.0])),
+    ] {
+        assert_eq!(Model::bare().spell(json!({"input_ids": [6, 7], column: values})), ["[hi] [there]"]);
+    }
+}
+
+#[test]
+fn the_recipe_can_name_columns() {
+    let named = |key, name: &str| Model::with_tokenizer().set(key, name, Source::Config);
+    let model = named("prompt_column", "q").set("completion_column", "a", Source::Config);
+    assert_eq!(model.spell(json!({"q": "hi", "a": " yes", "prompt": "bye"})), ["hi [yes] [</s>]"]);
+    assert!(model.spell(json!({"prompt": "hi", "completion": " yes"})).is_empty());
+    assert_eq!(model.spell(json!({"input_ids": [6]})), ["[hi]"]);
+    assert_eq!(named("text_column", "body").spell(json!({"body": "hi", "text": "bye"})), ["[hi] [</s>]"]);
+    assert_eq!(named("text_column", "body").spell(json!({"messages": turns(&["hi"])})).len(), 1);
+    let whole = named("prompt_column", "chat").set("framework", "openrlhf", Source::Framework);
+    assert_eq!(whole.spell(json!({"chat": turns(&["hi", "no"])})), ["<s> user hi </s> <s> assistant [no] [</s>]"]);
+}

@@ -149,7 +149,11 @@ fn the_end_token_must_be_taught() {
     Case::new([row(&IDS, &[X, X, 6, 7, X])]).pad(2).finds(rule, "pad token too");
     Case::new([row(&[1, 5, 6], &[X, X, 6])]).finds(rule, "no row has it");
     pattern("..").set("max_length", 4).finds(rule, "cuts it off");
-    Case::new(vec![row(&[5, 6], &[5, 6]); 2]).finds("note eos-never-supervised", "no row has it");
+    let chunks =
+        |lengths: &[usize]| Case::new(lengths.iter().map(|&length| row(&[5, 6, 7][..length], &[5, 6, 7][..length])));
+    chunks(&[3, 3]).finds("note eos-never-supervised", "no row has it");
+    chunks(&[3, 3, 2]).finds("note eos-never-supervised", "no row has it");
+    chunks(&[3, 2, 3]).finds(rule, "no row has it");
 }
 
 #[test]
@@ -184,4 +188,69 @@ fn copied_rows_matter_when_they_are_frozen() {
     copied().finds("warning untrained-token", "id 5 of id 15");
     copied().set("lora_targets", "q_proj,embed_tokens").is_quiet();
     pattern(".").set("lora_r", 8).is_quiet();
+}
+
+fn raw_span(start: i64, end: i64, text: &str) -> Case {
+    let result = Value::map([("text", text.into()), ("start", start.into()), ("end", end.into())]);
+    let row = TestRow::default().and(Side::Single, &IDS, &[X; 5]).field("result_list", vec![result]);
+    Case::new([row.field("prompt", "好[是,否]").field("content", "去南京 看看")])
+}
+
+fn marked(starts: [i64; 5], ends: &[i64]) -> TestRow {
+    let row = TestRow::default().and(Side::Single, &IDS, &[X; 5]).mask(&[1, 1, 1, 1, 0]);
+    row.field("start_positions", starts.to_vec()).field("end_positions", ends.to_vec())
+}
+
+#[test]
+fn spans_count_characters_of_their_text() {
+    let (warning, error) = ("warning bad-span", "error bad-span");
+    raw_span(1, 3, "南京").is_quiet();
+    raw_span(4, 6, "看看").is_quiet();
+    raw_span(-5, -4, "是").is_quiet();
+    for (start, end) in [(4, 7), (3, 1), (1, 1), (-1, 1), (-8, -6), (i64::MIN, i64::MAX)] {
+        raw_span(start, end, "南京").finds(error, &format!("the span {start} to {end} in a"));
+    }
+    raw_span(1, 2, "南京").finds(warning, "\"南\" and not \"南京\"");
+    raw_span(1, 4, "南京 ").finds(warning, "in no token");
+    raw_span(1, 3, "南京").set("max_length", 10).finds(error, "leaves 1 characters");
+    raw_span(1, 3, "南京").set("max_length", 9).finds(error, "a prompt of 6");
+}
+
+#[test]
+fn marks_lie_on_tokens_and_pair_up() {
+    let (warning, error) = ("warning bad-span", "error bad-span");
+    let case = |starts, ends: &[i64]| Case::new([marked(starts, ends)]);
+    case([0; 5], &[0; 5]).is_quiet();
+    case([0, 1, 1, 0, 0], &[0, 0, 0, 1, 0]).is_quiet();
+    case([0; 5], &[0; 4]).finds(error, "4 `end_positions` for 5 ids");
+    case([0, 0, 0, 0, X], &[0; 5]).finds(error, "-100 in `start_positions`");
+    case([0, 0, 0, 0, 1], &[0, 0, 0, 0, 1]).finds(error, "padding is marked");
+    case([0, 0, 1, 0, 0], &[0, 1, 0, 0, 0]).finds(warning, "do not pair up");
+    case([0, 1, 0, 0, 0], &[0, 0, 0, 1, 0]).set("max_length", 3).finds(warning, "position 3");
+    case([0; 5], &[0; 5]).set("loss", "causal-lm").finds("error bad-fields", "loss = causal-lm");
+    Case::new([good()]).set("loss", "span").finds("error bad-fields", "loss = span");
+}
+
+#[test]
+fn token_types_and_positions_must_fit_their_tables() {
+    let typed = |kind: i64| Case::new([marked([0; 5], &[0; 5]).field("token_type_ids", vec![0, 0, 1, kind, 0])]);
+    typed(1).config([("type_vocab_size", 2.into())]).is_quiet();
+    typed(2).config([("type_vocab_size", 2.into())]).finds("error out-of-range", "`token_type_ids` include 2");
+
+    let four_positions = || {
+        let mut case = pattern(".").config([("model_type", "gpt2".into())]);
+        let mut table = case.tables.tensors[0].clone();
+        (table.index, table.name, table.shape[0]) = (1, "transformer.wpe.weight".to_owned(), 4);
+        case.tables.tensors.push(table);
+        case
+    };
+    four_positions().is_quiet();
+    four_positions().set("max_length", 8).finds("error out-of-range", "has 4 positions");
+}
+
+#[test]
+fn a_column_that_the_recipe_names_must_be_there() {
+    let row = TestRow::default().field("question", "why").field("score", 1);
+    let case = Case::new([row]).set("prompt_column", "question").set("label_column", "vote");
+    case.finds("error bad-fields", "no column fits label_column = vote");
 }
