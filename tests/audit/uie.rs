@@ -29,8 +29,8 @@ fn the_model_alone_brings_the_defaults_of_its_script() {
 #[test]
 fn the_device_is_suspected_only_when_every_row_is_finite() {
     let text = |steps| Scratch::new().run(&format!("replay {RUN} --data @uie/train.txt --steps {steps}"));
-    text(1).says("--steps 2").spares("training device");
-    text(2).says("training device");
+    text(1).says("other rows").spares("Every row");
+    text(2).says("Every row replays finite");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 use ckpt_audit_engine::Replayed;
 use ckpt_audit_engine::replayed::{Fault, Fix, Magnitude, Phase, Run, Step, Verdict};
+use ckpt_audit_sdk::Severity;
 use ckpt_audit_sdk::text::{bytes, count, grouped, list, number, percent};
 use comfy_table::{Attribute, Color};
 
@@ -142,7 +143,24 @@ fn fixes(replayed: &Replayed) -> String {
     finish(table, 3)
 }
 
-pub fn conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
+pub fn left_to_suspect(replayed: &Replayed, run: &Run) -> String {
+    let size = |key| run.settings.get(key).as_u64().unwrap_or(1);
+    let steps = replayed.total_rows.div_ceil(size("batch_size") * size("grad_accum"));
+    let others = "later steps, dropout, and training's own kernels or device";
+    if (run.rows.len() as u64) < replayed.total_rows {
+        let all = if steps > run.steps.len() as u64 { format!(", or all with --steps {steps}") } else { String::new() };
+        format!("Left to suspect: other rows (--rows longest{all}), {others}.")
+    } else if replayed.report.findings.iter().any(|finding| finding.severity > Severity::Note) {
+        format!("Left to suspect: the findings above, {others}.")
+    } else {
+        "Every row replays finite and nothing was found, so if training's loss is NaN within these steps, the training \
+         device and its kernels are what is left to suspect. Run the same steps on another device to confirm it. A \
+         later NaN may need more --steps, or dropout."
+            .to_owned()
+    }
+}
+
+fn conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
     let device = replayed.report.device.to_uppercase();
     let extent = |run: &Run| {
         let rows = format!("{} of {}", grouped(run.rows.len() as u64), count(replayed.total_rows, "row"));
@@ -151,11 +169,8 @@ pub fn conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
     let confirmed = replayed.fixes.iter().find(|fix| fix.verdict == Verdict::Confirmed);
     let mut lines = Vec::new();
     if run.first_non_finite.is_none() {
-        let rows = if (run.rows.len() as u64) < replayed.total_rows { "other rows (--rows longest), " } else { "" };
         lines.push(format!("The run stayed finite for {}.", extent(run)));
-        lines.push(format!(
-            "Left to suspect: {rows}later steps (--steps), dropout, and training's own kernels or device."
-        ));
+        lines.push(left_to_suspect(replayed, run));
     }
     match confirmed {
         Some(Fix { run, how_to_apply, .. }) => {
