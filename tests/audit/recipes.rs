@@ -164,3 +164,26 @@ fn videochat2_keeps_a_second_rate_that_is_not_the_rate() {
         "quantize=int8@1 optimizer=adamw@2 lr=0.00002@2 attention=sdpa@1 framework=videochat2",
     );
 }
+
+#[test]
+fn ways_to_keep_small_updates_are_seen() {
+    let axolotl = "sequence_len: 9\nbf16: true\nfsdp_config:\n  offload_params: false";
+    reads(
+        "a.yaml",
+        axolotl,
+        "dtype=bfloat16@2 autocast=bfloat16@2 master_weights=true@2 max_length=9@1 framework=axolotl",
+    );
+    reads("a.yaml", "bf16: true\nfsdp_config:\n  min_num_params: 0", "autocast=bfloat16@1");
+    reads("a.yaml", "optimizer: optimi_adamw", "optimizer=adamw-compensated@1 fused=false@1");
+    let stochastic = "optimizer: adamw\noptim_args: bf16_stochastic_round=True";
+    reads("a.yaml", stochastic, "optimizer=adamw-compensated@2");
+}
+
+#[test]
+fn a_config_may_name_another_from_a_folder_above() {
+    let scratch = Scratch::new();
+    scratch
+        .write("repo/ds/a.json", r#"{"gradient_clipping": 3}"#)
+        .write("repo/runs/sft/a.yaml", "deepspeed: ds/a.json");
+    assert!(understood(&scratch, "--config repo/runs/sft/a.yaml").contains("max_grad_norm=3"));
+}

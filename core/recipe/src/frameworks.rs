@@ -211,6 +211,12 @@ pub(crate) fn resolve(mut layer: Layer, is_training: bool, has_adapter: bool) ->
             .filter(applies)
             .for_each(|(key, value)| layer.imply(&by_framework, key, value));
     }
+    if let Some(cause) = layer.switch("@compensated")
+        && layer.value("optimizer").as_str().is_some_and(|name| name.starts_with("adam"))
+        && layer.get("optimizer").is_some_and(|optimizer| optimizer.source < Source::CommandLine)
+    {
+        layer.set(setting("optimizer", "adamw-compensated", cause.source, &cause.place, &cause.spelling));
+    }
     if is_training {
         layer.imply(&by_default, "optimizer", "adamw");
         if layer.value("optimizer").as_str().is_some_and(|name| name.starts_with("adam")) {

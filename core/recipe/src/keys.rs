@@ -79,6 +79,9 @@ const IN_TRAINING: &[(&str, &[&str])] = &[
     ("order", &["order"]),
 ];
 
+/// Options with which an optimizer keeps updates that half-precision weights would round away.
+const COMPENSATING: [&str; 4] = ["bf16_stochastic_round", "stochastic_rounding", "use_kahan_summation", "kahan_sum"];
+
 /// Sections whose settings are not those of training.
 const OTHER_SECTIONS: &[&str] = &[
     "eval",
@@ -274,6 +277,18 @@ impl Reader<'_> {
             ("zero_optimization", "stage", _) | (_, "zero_stage", _) | (_, "distributed_type", "deepspeed") => {
                 self.set(entry, "@deepspeed", true)
             }
+            // To axolotl these are the switch. Elsewhere they are only options, which Trainer always saves.
+            (_, "fsdp_version", _) | ("fsdp_config", ..)
+                if self.found.layer.frameworks.contains(&Framework::Axolotl) =>
+            {
+                self.set(entry, "@fsdp", true)
+            }
+            (_, "optim_args", _)
+                if COMPENSATING.iter().any(|name| word.replace(' ', "").contains(&format!("{name}=true"))) =>
+            {
+                self.set(entry, "@compensated", true)
+            }
+            (_, name, _) if COMPENSATING.contains(&name) => self.set(entry, "@compensated", is_on),
             (_, "fsdp", _) | (_, "distributed_type", "fsdp") => self.set(entry, "@fsdp", is_on != Some(false)),
             ("fp16" | "bf16" | "bfloat16", "enabled", _) => {
                 self.set(entry, "@deepspeed", true);

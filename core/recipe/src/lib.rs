@@ -87,9 +87,10 @@ fn read_config(path: &Path, depth: usize) -> Result<Layer, Error> {
     }
     let mut layer = Layer::default();
     for (place, reference) in found.references.into_iter().filter(|_| depth > 0) {
-        let beside = [path.with_file_name(&reference), PathBuf::from(&reference)];
-        let mut candidates =
-            beside.into_iter().chain(Path::new(&reference).file_name().map(|name| path.with_file_name(name)));
+        // Example configs name each other from the root of their repository.
+        let above = path.ancestors().skip(2).map(|folder| folder.join(&reference));
+        let beside = [path.with_file_name(&reference), PathBuf::from(&reference)].into_iter().chain(above);
+        let mut candidates = beside.chain(Path::new(&reference).file_name().map(|name| path.with_file_name(name)));
         match candidates.find(|candidate| candidate.is_file()) {
             Some(referenced) => layer.cover_with(read_config(&referenced, depth - 1)?),
             None => {

@@ -27,6 +27,7 @@ const OPTIMIZERS: &[&str] = &[
     "sgd",
     "adamw-8bit",
     "adamw-32bit",
+    "adamw-compensated",
     "adafactor",
     "adagrad",
     "adadelta",
@@ -153,6 +154,10 @@ fn number(text: &str) -> Option<f64> {
 
 /// The algorithm behind a name such as `paged_adamw_8bit` or `torch.optim.AdamW`.
 fn optimizer(name: &str) -> Option<&'static str> {
+    // These use Kahan sums for half-precision weights unless told not to.
+    if name.contains("adam") && ["optimi_", "optimi.", "stable_adamw", "kahan"].iter().any(|sign| name.contains(sign)) {
+        return Some("adamw-compensated");
+    }
     let name = name.rsplit('.').next()?;
     let known = OPTIMIZERS.iter().copied().filter(|known| name.contains(known)).max_by_key(|known| known.len())?;
     Some(match known {
