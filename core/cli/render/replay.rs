@@ -1,6 +1,5 @@
 use ckpt_audit_engine::Replayed;
 use ckpt_audit_engine::replayed::{Fault, Fix, Magnitude, Phase, Run, Step, Verdict};
-use ckpt_audit_sdk::Severity;
 use ckpt_audit_sdk::text::{bytes, count, grouped, list, number, percent};
 use comfy_table::{Attribute, Color};
 
@@ -143,14 +142,14 @@ fn fixes(replayed: &Replayed) -> String {
     finish(table, 3)
 }
 
-pub fn left_to_suspect(replayed: &Replayed, run: &Run) -> String {
+fn left_to_suspect(replayed: &Replayed, run: &Run) -> String {
     let size = |key| run.settings.get(key).as_u64().unwrap_or(1);
     let steps = replayed.total_rows.div_ceil(size("batch_size") * size("grad_accum"));
     let others = "later steps, dropout, and training's own kernels or device";
     if (run.rows.len() as u64) < replayed.total_rows {
         let all = if steps > run.steps.len() as u64 { format!(", or all with --steps {steps}") } else { String::new() };
         format!("Left to suspect: other rows (--rows longest{all}), {others}.")
-    } else if replayed.report.findings.iter().any(|finding| finding.severity > Severity::Note) {
+    } else if replayed.report.findings.iter().any(|finding| finding.is_alarm()) {
         format!("Left to suspect: the findings above, {others}.")
     } else {
         "Every row replays finite and nothing was found, so if training's loss is NaN within these steps, the training \
@@ -160,7 +159,7 @@ pub fn left_to_suspect(replayed: &Replayed, run: &Run) -> String {
     }
 }
 
-fn conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
+pub fn conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
     let device = replayed.report.device.to_uppercase();
     let extent = |run: &Run| {
         let rows = format!("{} of {}", grouped(run.rows.len() as u64), count(replayed.total_rows, "row"));
