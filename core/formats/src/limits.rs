@@ -9,6 +9,8 @@ pub const NPY_HEADER: u64 = 1 << 20;
 /// Without the arrays that stay on disk.
 pub const PICKLE_STREAM: u64 = 256 << 20;
 pub const INTERPRETER_MEMORY: u64 = 512 << 20;
+/// Of an import or a storage, which a pickle can use again for two bytes.
+pub const NAME: usize = 1024;
 pub const NESTING: usize = 256;
 pub const DIMENSIONS: usize = 64;
 pub const TEXT_FILE: u64 = 256 << 20;

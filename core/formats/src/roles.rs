@@ -24,9 +24,11 @@ pub fn saved_optimizers(metadata: &Value) -> Vec<SavedOptimizer<'_>> {
     metadata.walk(&mut |path, node| {
         let (Value::List(groups), Value::Map(state)) = (node.get("param_groups"), node.get("state")) else { return };
         // Keys are positions today, and were addresses before PyTorch 1.6.
-        let by_key: HashMap<_, _> = state.iter().map(|(key, state)| (key.as_str(), state)).collect();
-        let state_of = |param: &Value| by_key.get(param.to_string().as_str()).copied().unwrap_or(&Value::Null);
-        let states = groups.iter().map(|group| group.get("params").items().iter().map(state_of).collect()).collect();
+        let mut by_key: HashMap<_, _> = state.iter().map(|(key, state)| (key.as_str(), state)).collect();
+        // Each state is given out once, or a file could list one large state a million times.
+        let mut state_of = |param: &Value| by_key.remove(param.to_string().as_str()).unwrap_or(&Value::Null);
+        let states =
+            groups.iter().map(|group| group.get("params").items().iter().map(&mut state_of).collect()).collect();
         found.push(SavedOptimizer { path: path.to_owned(), groups, states });
     });
     found

@@ -16,6 +16,11 @@ use ckpt_audit_sdk::{Role, Tensor, Value};
 
 use fit::Slot;
 
+/// Linking compares each parameter group with each tensor. Past this many pairs, which no real file has, it stops.
+const MOST_PAIRS: usize = 1 << 28;
+/// What one more optimizer costs, in groups' worth of time.
+const GROUPS_PER_OPTIMIZER: usize = 32;
+
 /// Sets `parameter` on optimizer state and gradients. `tensors` lists the tensors of `files`, in order, and
 /// `config` is the model's `config.json`, or `Null`.
 pub fn link(files: &[Checkpoint], tensors: &mut [Tensor], config: &Value) {
@@ -27,9 +32,14 @@ pub fn link(files: &[Checkpoint], tensors: &mut [Tensor], config: &Value) {
     }
     let mut links = gradient_links(tensors);
     links.extend(paddle::parameters_of_state(files));
+    let mut pairs = 0usize;
     for (file_index, file) in files.iter().enumerate() {
         let mut models = None;
         for optimizer in saved_optimizers(&file.metadata) {
+            pairs = pairs.saturating_add((optimizer.groups.len() + GROUPS_PER_OPTIMIZER).saturating_mul(tensors.len()));
+            if pairs > MOST_PAIRS {
+                break;
+            }
             let models = models.get_or_insert_with(|| models_for(file_index, files, &starts, tensors, config));
             let states: Vec<Vec<Vec<&Tensor>>> = (optimizer.states.iter())
                 .map(|group| group.iter().map(|state| state_tensors(state, &tensors[starts[file_index]..])).collect())

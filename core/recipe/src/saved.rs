@@ -1,6 +1,7 @@
 //! Settings in a checkpoint's own files.
 
 use ckpt_audit_formats::{Checkpoint, Format, SavedOptimizer, saved_optimizers};
+use ckpt_audit_sdk::text::is_lora;
 use ckpt_audit_sdk::{Role, Source, Value};
 
 use crate::frameworks::Framework;
@@ -104,7 +105,8 @@ impl Saved {
         let layer = keys::interpret(&document, &file.name(), Source::Checkpoint).layer;
         // Exports keep the config of a finished run, so only a config of its own says that training is ahead.
         let is_own_file = file.tensors.is_empty();
-        if layer.get("lr").is_some() || layer.get("optimizer").is_some() {
+        // DeepSpeed's config sets the precision, even where the script makes the optimizer.
+        if ["lr", "optimizer", "@deepspeed"].iter().any(|key| layer.get(key).is_some()) {
             self.is_training |= is_own_file;
             self.layer.cover_with(layer);
         } else {
@@ -118,7 +120,8 @@ impl Saved {
 
     fn read_optimizer(&mut self, optimizer: &SavedOptimizer, file: &Checkpoint) {
         self.is_training = true;
-        let Some(first) = optimizer.groups.first() else { return };
+        // An elastic ZeRO checkpoint keeps the state without the hyperparameters.
+        let Some(first) = optimizer.groups.first().filter(|group| group.entries().len() > 1) else { return };
         let all = |key: &'static str| {
             optimizer.groups.iter().filter_map(move |group| group.get(key).as_f64()).filter(|v| v.is_finite())
         };
@@ -165,7 +168,7 @@ impl Saved {
             self.set("loss_scale", "dynamic", file, "GradScaler");
         }
         for tensor in &file.tensors {
-            self.has_adapter |= tensor.name.contains("lora_") || tensor.name.contains(".lora.");
+            self.has_adapter |= is_lora(&tensor.name);
             self.is_training |= matches!(tensor.role, Some(Role::FirstMoment | Role::SecondMoment));
         }
         if file.tensors.iter().any(|tensor| tensor.role == Some(Role::MasterCopy)) {

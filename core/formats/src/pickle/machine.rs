@@ -7,7 +7,7 @@ use crate::{Fault, limits};
 const BYTES_PER_OPCODE: u64 = 48;
 const LONGEST_LINE: usize = 1 << 20;
 /// Longer runs of bytes are arrays, and stay on disk.
-const LONGEST_HELD: u64 = 4096;
+pub(super) const LONGEST_HELD: u64 = 4096;
 
 /// The memory that interpreting one file has cost, over all of its pickles.
 #[derive(Debug, Default)]
@@ -103,7 +103,7 @@ impl Machine<'_, '_> {
             b't' | b'l' | 0x91 => Object::List(self.pop_to_mark()?),
             0x85..=0x87 => Object::List(self.pop_last(usize::from(opcode - 0x84))?),
             b'd' => Object::Dict(self.pop_pairs_to_mark()?),
-            b'c' => global(&self.line()?, &self.line()?),
+            b'c' => global(&self.line()?, &self.line()?)?,
             0x93 => {
                 let names = self.pop_last(2)?;
                 let [Object::Text(module), Object::Text(name)] = [0, 1].map(|at| &self.objects[names[at] as usize])
@@ -111,11 +111,11 @@ impl Machine<'_, '_> {
                     return Err(self.invalid("an import's name is not a string"));
                 };
                 self.budget.charge((module.len() + name.len()) as u64 * 4)?;
-                global(module, name)
+                global(module, name)?
             }
-            0x82 => global("copyreg", &format!("extension_{}", self.unsigned::<1>()?)),
-            0x83 => global("copyreg", &format!("extension_{}", self.unsigned::<2>()?)),
-            0x84 => global("copyreg", &format!("extension_{}", self.unsigned::<4>()?)),
+            0x82 => global("copyreg", &format!("extension_{}", self.unsigned::<1>()?))?,
+            0x83 => global("copyreg", &format!("extension_{}", self.unsigned::<2>()?))?,
+            0x84 => global("copyreg", &format!("extension_{}", self.unsigned::<4>()?))?,
             b'Q' => Object::Persistent(self.pop()?),
             _ => return Ok(None),
         }))
@@ -169,9 +169,7 @@ impl Machine<'_, '_> {
             b'i' | b'o' => {
                 let mut args = self.pop_to_mark()?;
                 let callee = match opcode {
-                    b'i' => {
-                        self.line().and_then(|module| Ok(global(&module, &self.line()?))).map(|name| self.add(name))?
-                    }
+                    b'i' => self.line().and_then(|module| global(&module, &self.line()?)).map(|name| self.add(name))?,
                     _ if args.is_empty() => return Err(self.invalid("an object has no class")),
                     _ => args.remove(0),
                 };
@@ -338,13 +336,16 @@ fn text(bytes: Vec<u8>) -> Object {
 }
 
 /// Protocol 2 spells modules as Python 2 did.
-fn global(module: &str, name: &str) -> Object {
+fn global(module: &str, name: &str) -> Result<Object, Fault> {
+    if module.len() + name.len() > limits::NAME {
+        return Err(limits::exceeded("the name of an import in its pickle", format!("{} bytes", limits::NAME)));
+    }
     let module = match module {
         "__builtin__" => "builtins",
         "copy_reg" => "copyreg",
         module => module,
     };
-    Object::Global(format!("{module}.{name}").into())
+    Ok(Object::Global(format!("{module}.{name}").into()))
 }
 
 /// A little-endian two's-complement integer of any length; one past 64 bits becomes a float.

@@ -65,7 +65,7 @@ impl Pickle {
     pub fn text(&self, id: Id) -> Option<&str> {
         match self.get(id) {
             Object::Text(text) => Some(text),
-            Object::Bytes(bytes) => std::str::from_utf8(bytes).ok(),
+            Object::Bytes(bytes) if bytes.len() as u64 <= machine::LONGEST_HELD => std::str::from_utf8(bytes).ok(),
             _ => None,
         }
     }
@@ -104,7 +104,7 @@ impl Pickle {
     }
 
     /// Bytes, which protocol 2 spells as a call on a Latin-1 string.
-    pub fn bytes(&self, id: Id) -> Option<Arc<[u8]>> {
+    fn bytes(&self, id: Id) -> Option<Arc<[u8]>> {
         match (self.get(id), self.call(id)) {
             (Object::Bytes(bytes), _) => Some(bytes.clone()),
             (_, Some(("_codecs.encode", [text, _]))) => {
@@ -113,6 +113,12 @@ impl Pickle {
             (_, Some(("builtins.bytes", []))) => Some(Arc::default()),
             _ => None,
         }
+    }
+
+    /// A few bytes, at a small cost however many there turn out to be.
+    pub fn few_bytes(&self, id: Id) -> Option<Arc<[u8]>> {
+        let is_long = matches!(self.call(id), Some((_, [text, _])) if self.text(*text).is_some_and(|t| t.len() > 64));
+        if is_long { None } else { self.bytes(id) }
     }
 
     /// Bytes of any length, wherever they are.

@@ -46,7 +46,7 @@ pub(super) fn objects(pickle: &Pickle, id: Id) -> Option<(&[Id], bool)> {
 pub(super) fn scalar(pickle: &Pickle, id: Id) -> Option<Value> {
     let ("scalar", [dtype, data]) = function(pickle, id)? else { return None };
     let (dtype, big_endian) = element_type(pickle, *dtype).filter(|(dtype, _)| !dtype.is_complex())?;
-    let stored: Arc<[u8]> = pickle.bytes(*data).filter(|bytes| bytes.len() == dtype.size())?;
+    let stored: Arc<[u8]> = pickle.few_bytes(*data).filter(|bytes| bytes.len() == dtype.size())?;
     let push = |bits: u64, byte: &u8| bits << 8 | u64::from(*byte);
     let bits = if big_endian { stored.iter().fold(0, push) } else { stored.iter().rfold(0, push) };
     let unused = 64 - 8 * dtype.size();

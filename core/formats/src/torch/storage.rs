@@ -29,7 +29,7 @@ impl<'a> Storage<'a> {
             _ => 0,
         };
         Some(Self {
-            key: pickle.text(*key)?,
+            key: pickle.text(*key).filter(|key| key.len() <= crate::limits::NAME)?,
             dtype: dtype_of(pickle.global(*class)?),
             numel: pickle.size(*numel)?,
             offset,

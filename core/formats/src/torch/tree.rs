@@ -94,7 +94,8 @@ impl<'a> Builder<'a> {
     }
 
     pub fn value(&mut self, id: Id) -> Result<Value, Fault> {
-        self.budget.charge(BYTES_PER_NODE)?;
+        // Whoever walks the tree may copy any path, and real ones are short.
+        self.budget.charge(BYTES_PER_NODE.max(self.path.len() as u64))?;
         let pickle = self.pickle;
         match pickle.get(id) {
             Object::None | Object::OnDisk(_) => Ok(Value::Null),
@@ -102,7 +103,6 @@ impl<'a> Builder<'a> {
             Object::Int(integer) => Ok(Value::Int(*integer)),
             Object::Float(number) => Ok(Value::Float(*number)),
             Object::Text(text) | Object::Global(text) => self.text(text),
-            Object::Bytes(bytes) if bytes.len() > 4096 => Ok(Value::Null),
             Object::Bytes(_) => pickle.text(id).map_or(Ok(Value::Null), |text| self.text(text)),
             Object::List(items) => self.enter(id, |this| this.list(items)),
             Object::Dict(entries) => self.enter(id, |this| this.entries(entries).map(Value::Map)),

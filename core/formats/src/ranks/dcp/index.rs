@@ -131,9 +131,7 @@ fn describe(pickle: &Pickle, item: Id, name: &str, budget: &mut Budget) -> Resul
     // The properties' state is a tuple that begins with the dtype, and was a dict.
     let dtype = field(pickle, item, "properties").and_then(|properties| {
         let first = pickle.list(pickle.instance(properties)?.state?).first().copied();
-        Dtype::parse(
-            pickle.global(first.or_else(|| field(pickle, properties, "dtype"))?).filter(|name| name.len() < 64)?,
-        )
+        Dtype::parse(pickle.global(first.or_else(|| field(pickle, properties, "dtype"))?)?)
     });
 
     let mut boxes = Vec::new();

@@ -68,6 +68,9 @@ impl<'a> Reader<'a> {
         let mut unjoined = 0;
         for partition in 0..first.masters.len() {
             let group = first.states.get(partition).map_or(partition, |found| found.0);
+            // Keys are looked up in both for each partition.
+            let options = first.groups.get(group).map_or(0, |options| options.entries().len());
+            self.joiner.budget.charge((options + first.root.entries().len()) as u64)?;
             match self.partition(&saved, partition, slice.world, model)? {
                 Some(states) => by_group.entry(group).or_default().extend(states),
                 None => unjoined += 1,
