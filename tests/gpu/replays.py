@@ -21,6 +21,10 @@ SAMPLES = [
     "half-adamw/checkpoint-3 --data train.jsonl",
     "healthy-run --data train.jsonl",
     "lora-run --base tiny-llama --data train.jsonl",
+    *(f"lora-run --base quantized/{layout} --data train.jsonl" for layout in ("int8", "nf4", "fp4")),
+    "int8-ppo/base --data train.jsonl --set lora_r=4",
+    "uie/model --config uie/train.sh --data uie/train.txt --steps 2",
+    "uie/model --data uie/tokenized.jsonl --set autocast=float16 --set loss_scale=dynamic",
 ]
 RECIPES = [
     "model=base dtype=float32 lr=1e-4",
@@ -98,7 +102,9 @@ def agreement(machine: Machine) -> Iterator[Result]:
     binary = machine.replayer
     cases: dict[str, list[Word]] = {sample: [*sample.split()] for sample in SAMPLES}
     for fixture in sorted((ROOT / "core/replay/fixtures").glob("*.safetensors")):
-        cases[fixture.name] = unpack(fixture, machine.scratch / "fixtures" / fixture.stem)
+        # UIE's fixture is in Paddle's layout, which its samples cover.
+        if fixture.stem != "uie":
+            cases[fixture.name] = unpack(fixture, machine.scratch / "fixtures" / fixture.stem)
 
     def compare(name: str) -> Result:
         try:
