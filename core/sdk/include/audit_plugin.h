@@ -1,14 +1,15 @@
 /* The plugin ABI of audit. A plugin is a shared library that exports audit_plugin_entry.
  *
  * Versions   The host loads any plugin of its own major version. A minor version only appends
- *            fields and enum values: treat a value that you do not know as the enum's first.
+ *            structs, fields and enum values: treat a value that you do not know as the enum's first.
  * Sizes      A struct that can grow begins with its size, and arrays of such structs are arrays of
  *            pointers. Set size to sizeof the struct; fields past it read as zero. Before reading a
  *            field newer than version 1.0, test it with AUDIT_HAS. AuditText and AuditValue never grow.
  * Memory     Nothing is freed across the boundary. What the host passes is borrowed until the call
  *            returns; what a plugin passes is copied. An empty array may be NULL. A library is never
  *            unloaded.
- * Threads    Call the host only during check, and from the thread that called it.
+ * Threads    Call the host only during check, and from the thread that called it. Join your own
+ *            threads before check returns.
  * Failure    A function returns 0 for success. Never unwind or longjmp into the host.
  */
 #ifndef AUDIT_PLUGIN_H
@@ -309,7 +310,7 @@ typedef struct AuditOption {
 typedef struct AuditRule {
     size_t size;
     AuditText name, summary, explanation;
-    uint32_t symptom; /* 1 if it finds damage rather than its cause; causes are listed first */
+    uint32_t symptom; /* 1 if it finds damage rather than its cause: it is listed later, and marks a save as bad */
     const AuditOption *const *options;
     size_t option_count;
 } AuditRule;

@@ -38,7 +38,8 @@ impl Rule {
         Self { name, summary, explanation, symptom: false, options: &[] }
     }
 
-    /// Marks the rule as finding damage rather than its cause, so that reports list it after the causes.
+    /// Marks the rule as finding damage rather than its cause, so that reports list it after the causes, and do
+    /// not advise resuming from a save on which it gives a warning or an error.
     pub const fn symptom(self) -> Self {
         Self { symptom: true, ..self }
     }

@@ -137,9 +137,11 @@ macro_rules! value_from {
 value_from! {
     bool => |it| Self::Bool(it),
     i32 => |it| Self::Int(it.into()),
+    u32 => |it| Self::Int(it.into()),
     i64 => |it| Self::Int(it),
     u64 => |it| i64::try_from(it).map_or(Self::Float(it as f64), Self::Int),
     usize => |it| Self::from(it as u64),
+    f32 => |it| Self::Float(it.into()),
     f64 => |it| Self::Float(it),
     &str => |it| Self::Text(it.to_owned()),
     String => |it| Self::Text(it),

@@ -16,7 +16,7 @@ const TEMPLATES: &[(&str, &str)] = &[
     ("Cargo.toml", include_str!("template/Cargo.toml.in")),
     ("README.md", include_str!("template/README.md.in")),
     ("src/lib.rs", include_str!("template/lib.rs.in")),
-    ("src/tests.rs", include_str!("template/tests.rs.in")),
+    ("tests/rules.rs", include_str!("template/tests.rs.in")),
     ("sdk/Cargo.toml", include_str!("template/sdk.toml.in")),
     ("sdk/LICENSE", include_str!("../../../../LICENSE")),
 ];
@@ -74,9 +74,11 @@ pub fn new_plugin(name: &str) -> Result<NewPlugin, String> {
         ErrorKind::AlreadyExists => format!("{name} exists already; choose another name, or move it away"),
         _ => format!("cannot create the folder {name}: {error}"),
     })?;
-    let library = format!("target/release/{DLL_PREFIX}audit_plugin_{}{DLL_SUFFIX}", name.replace('-', "_"));
+    let crate_name = format!("audit_plugin_{}", name.replace('-', "_"));
+    let library = format!("target/release/{DLL_PREFIX}{crate_name}{DLL_SUFFIX}");
     let blanks = [
         ("{{name}}", name),
+        ("{{crate}}", &crate_name),
         ("{{library}}", &library),
         ("{{version}}", env!("CARGO_PKG_VERSION")),
         ("{{rust-version}}", env!("CARGO_PKG_RUST_VERSION")),
