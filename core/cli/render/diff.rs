@@ -9,6 +9,7 @@ use super::{cell, finish, prose, table};
 
 const MOST_WEIGHTS: usize = 10;
 const MOST_OTHERS: usize = 5;
+const MOST_KINDS: usize = 4;
 
 pub fn report(diff: &Diff) -> String {
     if diff.tensors.iter().all(|tensor| tensor.status == Status::Unchanged) && diff.skipped.is_empty() {
@@ -27,10 +28,14 @@ pub fn report(diff: &Diff) -> String {
     sections.join("\n")
 }
 
-/// For optimizer state, its kind and its parameter.
+/// For optimizer state, its kind and its parameter. Counters and random state have bare names, and get their file's.
 fn parts(tensor: &Difference) -> (Option<&str>, &str) {
     match &tensor.parameter {
         Some(parameter) if !tensor.name.ends_with(parameter) => (tensor.name.rsplit('/').next(), parameter),
+        None if tensor.role == Role::Other.name() => {
+            let file = tensor.after.as_ref().or(tensor.before.as_ref()).and_then(|it| it.file.rsplit('/').next());
+            (Some(&tensor.name), file.unwrap_or_default())
+        }
         _ => (None, &tensor.name),
     }
 }
@@ -47,12 +52,15 @@ fn names(tensors: &[&Difference]) -> String {
         .iter()
         .map(|tensor| parts(tensor))
         .for_each(|(kind, name)| _ = by_kind.entry(kind).or_default().insert(name));
-    let by_kind: Vec<_> = by_kind.into_iter().collect();
+    let mut by_kind: Vec<_> = by_kind.into_iter().collect();
+    by_kind.sort_by_key(|(kind, names)| (kind.is_some(), names.first().copied()));
     let alike = by_kind.chunk_by(|a, b| a.0.is_some() && a.1 == b.1).map(|alike| match alike[0].0 {
         Some(_) => format!("{} of {}", list(alike.iter().filter_map(|(kind, _)| *kind), 4), fold_names(&alike[0].1)),
         None => fold_names(&alike[0].1),
     });
-    alike.collect::<Vec<_>>().join("; ")
+    let mut shown: Vec<_> = alike.take(MOST_KINDS + 1).collect();
+    shown.iter_mut().skip(MOST_KINDS).for_each(|rest| *rest = "and others".to_owned());
+    shown.join("; ")
 }
 
 /// Whether no element of it is finite on both sides, so that it has moved by no amount.

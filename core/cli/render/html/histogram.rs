@@ -1,5 +1,5 @@
 use ckpt_audit_engine::figures::Histogram;
-use ckpt_audit_sdk::text::{count, number, percent};
+use ckpt_audit_sdk::text::{count, grouped, number, percent};
 use maud::{Markup, html};
 
 use super::plot::{Axis, BOTTOM, FLOAT16_LEAST, FLOAT16_LEAST_NORMAL, FLOAT16_MAX, Plot, TOP, tenths};
@@ -49,14 +49,17 @@ pub fn draw(title: &str, histogram: &Histogram) -> Markup {
 }
 
 fn caption(histogram: &Histogram) -> String {
-    let share = |values: u64| percent(values as f64 / histogram.total().max(1) as f64);
+    let amount = |values: u64| match values as f64 / histogram.total() as f64 {
+        ..1e-3 => grouped(values),
+        share => percent(share),
+    };
     let facts = [
-        (histogram.non_finite, "are NaN or infinite"),
-        (histogram.zeros, "are 0"),
-        (histogram.underflow_float16, "would become 0 in float16"),
-        (histogram.overflow_float16, "would overflow float16"),
+        ("NaN or infinite", histogram.non_finite),
+        ("Zero", histogram.zeros),
+        ("Would become 0 in float16", histogram.underflow_float16),
+        ("Would overflow float16", histogram.overflow_float16),
     ];
-    let facts =
-        facts.into_iter().filter(|(values, _)| *values > 0).map(|(values, what)| format!("; {} {what}", share(values)));
-    format!("{}{}.", count(histogram.total(), "value"), facts.collect::<String>())
+    let facts = facts.into_iter().filter(|(_, values)| *values > 0);
+    let facts: String = facts.map(|(what, values)| format!(" {what}: {}.", amount(values))).collect();
+    format!("{}.{facts}", count(histogram.total(), "value"))
 }
