@@ -3,7 +3,7 @@
 use zip::write::SimpleFileOptions;
 
 use crate::harness::Scratch;
-use crate::support::{Py, tensor, write_zip};
+use crate::support::{Py, dict, tensor, write_zip};
 
 fn refuses_pickle(body: &[u8], limit: &str) {
     Scratch::new().write("a.pth", [b"\x80\x02", body, b"."].concat()).run("a.pth").fails(limit);
@@ -86,4 +86,19 @@ fn configs_that_expand() {
             .run(&format!("@healthy.pth --config {config}"))
             .fails(config);
     }
+}
+
+#[test]
+fn long_names_that_are_used_again_and_again() {
+    let long = |count: usize| [b"X", &(count as u32).to_le_bytes()[..], &b"a".repeat(count)].concat();
+    refuses_pickle(&[long(2000), long(1), b"\x93".to_vec()].concat(), "limit of 1024 bytes");
+    refuses_pickle(&[b"}", &long(1 << 20)[..], b"(", &b"N".repeat(1000), b"ls"].concat(), "limit of 512 MiB");
+}
+
+#[test]
+fn one_optimizer_state_that_is_listed_for_every_parameter() {
+    let many = |item: &[u8]| Py::Raw([b"(", &item.repeat(200_000)[..], b"l"].concat());
+    let groups = Py::List(vec![dict([("params", many(b"K\0"))])]);
+    let state = dict([(0, dict([("exp_avg", tensor(&[2], &[1.0]).into()), ("other", many(b"N"))]))]);
+    Scratch::new().pth("a.pth", &dict([("state", state), ("param_groups", groups)])).json("a.pth").finds(&[]);
 }

@@ -5,22 +5,17 @@
 
 #[path = "../support/mod.rs"]
 mod support;
+mod timing;
 
 use std::fs::File;
 use std::io::Write;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::process::Command;
 
 use ckpt_audit_scan::Kernel;
 use ckpt_audit_sdk::Dtype;
 use support::{Tensor, dict, safetensors_header, weight, write_pth, write_safetensors};
-use wait4::Wait4;
-
-const GIB: u64 = 1 << 30;
-const ROUNDS: usize = 7;
+use timing::{GIB, ROUNDS, audit, bare_read, median, peak_memory, run, threads};
 
 fn main() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
@@ -81,55 +76,4 @@ fn compare(name: &str, path: &Path, kernels: &[&str]) {
         print!("; PyTorch {fastest:.2} s, {:.1}x audit", fastest / scan);
     }
     println!("; {} MiB of memory", peak_memory(path));
-}
-
-fn threads() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
-}
-
-/// `pread` into a 256 KiB buffer on each thread, and nothing else.
-fn bare_read(path: &Path) -> f64 {
-    const BUFFER: usize = 256 << 10;
-    const SHARE: u64 = 8 << 20;
-    let (start, next) = (Instant::now(), AtomicU64::new(0));
-    let work = || {
-        let (file, mut buffer) = (File::open(path).unwrap(), vec![0; BUFFER + 4096]);
-        let aligned = buffer.as_ptr().addr().wrapping_neg() % 4096;
-        loop {
-            let first = next.fetch_add(SHARE, Ordering::Relaxed);
-            for offset in (first..first + SHARE).step_by(BUFFER) {
-                if file.read_at(&mut buffer[aligned..][..BUFFER], offset).unwrap() == 0 {
-                    return;
-                }
-            }
-        }
-    };
-    std::thread::scope(|scope| (0..threads()).for_each(|_| _ = scope.spawn(work)));
-    start.elapsed().as_secs_f64()
-}
-
-fn audit(path: &Path) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_audit"));
-    command.arg(path);
-    command
-}
-
-/// A child starts out charged with this process's peak, so reset that first.
-fn peak_memory(path: &Path) -> u64 {
-    _ = std::fs::write("/proc/self/clear_refs", "5");
-    run(&mut audit(path)).1 >> 20
-}
-
-/// Seconds, and peak resident bytes.
-#[allow(clippy::zombie_processes, reason = "wait4 reaps it")]
-fn run(command: &mut Command) -> (f64, u64) {
-    let start = Instant::now();
-    let usage = command.stdout(Stdio::null()).spawn().unwrap().wait4().unwrap();
-    assert!(usage.status.success(), "{command:?} failed");
-    (start.elapsed().as_secs_f64(), usage.rusage.maxrss)
-}
-
-fn median(mut times: Vec<f64>) -> f64 {
-    times.sort_by(f64::total_cmp);
-    times[times.len() / 2]
 }

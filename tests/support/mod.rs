@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "the tests and the benchmark each use a part")]
 
+pub mod stacks;
+
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
@@ -39,7 +41,7 @@ impl Tensor {
         self.shape.iter().product::<u64>() * self.dtype.size() as u64
     }
 
-    fn write(&self, out: &mut impl Write) {
+    pub fn write(&self, out: &mut impl Write) {
         let encode = |&value: &f32| match self.dtype {
             Dtype::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
             Dtype::BF16 => bf16::from_f32(value).to_le_bytes().to_vec(),
@@ -97,6 +99,10 @@ pub enum Py {
     Tensor(Tensor),
     /// A view of a storage of its own: offset, shape and strides.
     View(Tensor, u64, Vec<u64>, Vec<u64>),
+    /// An instance of `module\nClass`, with its state.
+    Object(&'static str, Box<Py>),
+    /// A dict whose keys are no strings.
+    Pairs(Vec<(Py, Py)>),
     /// Opcodes that leave one object on the stack.
     Raw(Vec<u8>),
 }
@@ -118,6 +124,13 @@ impl From<f64> for Py {
 }
 
 impl Py {
+    /// A bare pickle of an object that holds no tensor.
+    pub fn dumps(&self) -> Vec<u8> {
+        let mut pickle = b"\x80\x02".to_vec();
+        self.pickle(&mut pickle, &mut Vec::new());
+        [pickle, b".".to_vec()].concat()
+    }
+
     fn pickle<'a>(&'a self, out: &mut Vec<u8>, storages: &mut Vec<&'a Tensor>) {
         let int = |value: u64| [&[0x8a, 8], &value.to_le_bytes()[..]].concat();
         let text = |text: &str| [b"X", &(text.len() as u32).to_le_bytes()[..], text.as_bytes()].concat();
@@ -149,6 +162,16 @@ impl Py {
             Self::Float(value) => out.extend([&b"G"[..], &value.to_be_bytes()].concat()),
             Self::Text(value) => out.extend(text(value)),
             Self::Raw(opcodes) => out.extend(opcodes),
+            Self::Object(class, state) => {
+                out.extend(format!("c{class}\n)R").bytes());
+                state.pickle(out, storages);
+                out.push(b'b');
+            }
+            Self::Pairs(entries) => {
+                out.extend(b"}(");
+                entries.iter().flat_map(|(key, value)| [key, value]).for_each(|item| item.pickle(out, storages));
+                out.push(b'u');
+            }
             Self::View(storage, offset, shape, strides) => out.extend(view(storage, *offset, shape, strides)),
             Self::Tensor(tensor) => {
                 let strides: Vec<u64> =

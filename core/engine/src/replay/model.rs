@@ -149,7 +149,9 @@ impl<'a> States<'a> {
                 && tensor.position.is_none()
                 && !tensor.name.contains(".weight.")
         };
-        let weights = || self.tensors.iter().filter(is_weight);
+        // A trainer may also save the gathered weights, but the optimizer's state belongs to those in the rank files.
+        let has_ranks = self.tensors.iter().filter(is_weight).any(|tensor| !tensor.parts.is_empty());
+        let weights = || self.tensors.iter().filter(is_weight).filter(|tensor| has_ranks != tensor.parts.is_empty());
         let only_averages = weights().all(is_average);
         // Only when every parameter of the optimizer is accounted for is a weight without state known to be frozen.
         let is_left_out = origin == Origin::Subject && self.held > 0 && self.held == self.by_parameter.len();

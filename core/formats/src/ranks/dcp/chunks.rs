@@ -26,6 +26,10 @@ pub(super) fn read(path: &Path, wanted: &[Wanted]) -> (Checkpoint, Vec<Option<Co
     let mut contents = Vec::new();
     let mut checkpoint = Checkpoint::read_with(path, |file, checkpoint| {
         checkpoint.format = Format::Distributed;
+        // That variant gives every tensor the offset of the one header that follows the other items.
+        if let [_, _, _, _, 0, 0, 0, 0, b'{'] = file.bytes(wanted.last().map_or(0, |last| last.bytes.start), 9)?[..] {
+            return Err(Fault::Refused("it is in the safetensors variant of its format, which is not read".to_owned()));
+        }
         if let Some([first, second]) = wanted.array_windows().find(|[a, b]| a.bytes.end > b.bytes.start) {
             return Err(Fault::malformed(format!(".metadata gives {} and {} the same bytes", first.name, second.name)));
         }
@@ -62,13 +66,7 @@ fn read_archive(
     archive: &mut Checkpoint,
 ) -> Result<(), Fault> {
     if !zip::has_end_record(file, bytes)? {
-        // In that format the offsets in `.metadata` are not those of the data.
-        return Err(match file.bytes(bytes.start, 9)?[..] {
-            [_, _, _, _, 0, 0, 0, 0, b'{'] => {
-                Fault::Refused("it is in the safetensors variant of the format, which is not read".to_owned())
-            }
-            _ => Fault::malformed("there is no archive; the file was damaged, or belongs to another save"),
-        });
+        return Err(Fault::malformed("there is no archive; the file was damaged, or belongs to another save"));
     }
     let entries = zip::entries(file, bytes.clone())?;
     let root = torch::archive_root(&entries).ok_or_else(|| Fault::malformed("the archive has no data.pkl"))?;

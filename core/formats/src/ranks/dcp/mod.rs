@@ -4,6 +4,7 @@ mod chunks;
 mod index;
 mod tree;
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 
 use ckpt_audit_sdk::text::{grouped, list};
@@ -15,7 +16,7 @@ use super::joiner::{Joiner, renumbered};
 use crate::pickle::{Budget, Input};
 use crate::{Blob, Checkpoint, Fault, Format, shards, torch};
 use chunks::{Contents, Wanted};
-use index::{Index, Item};
+use index::{Chunk, Index, Item};
 use tree::{Key, Tree};
 
 const METADATA: &str = ".metadata";
@@ -44,6 +45,8 @@ pub(super) fn open(set: &RankSet) -> Checkpoint {
     let mut whole = Checkpoint::of_folder(&set.folder, Format::Distributed);
     if indexes.is_empty() {
         whole.observations.push(shards::missing(METADATA, 0));
+        let cause = "it is hidden and is written last, so a copy left it out or the save did not finish";
+        whole.unread.push(format!("the chunks cannot be read without {METADATA}; {cause}"));
     }
     if indexes.is_empty() || indexes.iter().any(Checkpoint::is_damaged) {
         whole.rank_files = indexes;
@@ -153,6 +156,9 @@ fn join_tensor(
         let cause = format!("the chunks of {} hold {covered} elements, and its shape has {numel}", item.name);
         return Ok((tensor, Some(Fault::Malformed(cause))));
     }
+    if !tiles(shape, &item.chunks) {
+        return Ok((tensor, Some(Fault::malformed(format!("the chunks of {} overlap", item.name)))));
+    }
     let mut problem = None;
     for (chunk, found) in item.chunks.iter().zip(found) {
         let Some((file, Contents { tensors, .. })) = found else { continue };
@@ -167,6 +173,22 @@ fn join_tensor(
         }
     }
     Ok((tensor, problem))
+}
+
+/// Whether the chunks cover each element once. Comparing each pair would be too slow for thousands of ranks, so each
+/// element gets a pseudo-random weight, and the chunks must weigh what the tensor does.
+fn tiles(shape: &[u64], chunks: &[Chunk]) -> bool {
+    let weigh = |origin: &[u64], sizes: &[u64]| {
+        // Summed over a box, the product of its coordinates' weights is a product of one difference for each dimension.
+        let before =
+            |dim: usize, coordinate: u64| BuildHasherDefault::<DefaultHasher>::default().hash_one((dim, coordinate));
+        let spans = origin.iter().zip(sizes).enumerate();
+        spans.fold(1u64, |weight, (dim, (&at, size))| {
+            weight.wrapping_mul(before(dim, at + size).wrapping_sub(before(dim, at)))
+        })
+    };
+    let total = chunks.iter().fold(0u64, |sum, chunk| sum.wrapping_add(weigh(&chunk.origin, &chunk.sizes)));
+    shape.contains(&0) || total == weigh(&vec![0; shape.len()], shape)
 }
 
 /// An object, with each of its tensors listed under `prefix`.

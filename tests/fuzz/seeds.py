@@ -1,0 +1,65 @@
+"""Writes each fuzz target's first corpus, from the project's samples and from a few inputs spelled out here."""
+
+import hashlib
+import json
+import pickle
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
+STACKS = ROOT / "tests/support/stacks"
+SYNTAXES = [".sh", ".py", ".yaml", ".toml", ".json"]
+CONFIGS = [
+    "LR=${LR:-1e-4}\nread -r -d '' cmd <<EOF\na.py --lr $LR \\\n --fp16\nEOF\na=(--bf16)\nx $cmd \"${a[@]}\" | tee `b`\n",
+    'lr = 1e-4 * 2\nclass C:\n  fp16: bool = True\noptimizer = dict(opt="adamW", lr=-lr, betas=[0.9, 0.99])\n',
+    "base: &b\n  lr: 1e-4\n  betas: [0.9, 0.95]\ntrain:\n  <<: *b\n  bf16: auto\n  l:\n  - {a: ~}\n",
+    '[optimizer]\nlr = 1e-4\nname = "AdamW"\n[[a.b]]\nc = {d = [1, 2]}\n',
+    '{// c\n"fp16": {"enabled": "auto"}, "optimizer": {"type": "AdamW", "params": {"lr": 1e-4,}}}',
+]
+
+
+def pickle_in(path: Path) -> bytes:
+    with zipfile.ZipFile(path) as archive:
+        return archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+
+
+def config() -> Iterator[bytes]:
+    for choice, (extension, text) in enumerate(zip(SYNTAXES, CONFIGS, strict=True)):
+        yield bytes([choice]) + text.encode()
+        yield from (bytes([choice]) + path.read_bytes() for path in ROOT.glob(f"checkpoints/*/*{extension}"))
+
+
+def rows() -> Iterator[bytes]:
+    yield from (path.read_bytes()[:700] for path in ROOT.glob("checkpoints/**/*.jsonl"))
+    yield b'[{"input_ids": [1, 2]},\r\n{"text": "a\\"}"}]'
+    yield b'{\n "labels": [-100, 1.0]\n}\n{\n}'
+    yield '{"text": "\U0001f600"}\n# c\n'.encode("utf-16")
+
+
+def file() -> Iterator[bytes]:
+    for path in [*ROOT.glob("checkpoints/formats/*.p*"), ROOT / "checkpoints/healthy.pth", *STACKS.glob("single/*")]:
+        yield bytes([path.suffix.startswith(".pd")]) + path.read_bytes()
+        if path.suffix == ".npy":
+            yield b"\x03" + path.read_bytes()
+        elif path.suffix != ".npz" and zipfile.is_zipfile(path):
+            yield b"\x02" + pickle_in(path)
+    yield b"\x00" + pickle.dumps({"long": bytes(range(256)) * 17}, protocol=2)
+    tensor = {"dtype": "BF16", "shape": [4, 4], "data_offsets": [0, 32]}
+    header = {"__metadata__": {"a": "b"}, "a.weight": tensor, "a.weight.absmax": tensor | {"data_offsets": [32, 64]}}
+    yield b"\x04" + json.dumps(header).encode()
+    yield b"\x05" + json.dumps({"weight_map": {"a": "./model-00001-of-00002.safetensors", "b": "../a"}}).encode()
+
+
+def ranks() -> Iterator[bytes]:
+    for choice, path in enumerate(sorted(STACKS.glob("*/*step*/*"))):
+        yield bytes([choice]) + (pickle_in(path) if path.suffix == ".pt" else path.read_bytes())
+
+
+if __name__ == "__main__":
+    for target in (config, rows, file, ranks):
+        folder = HERE / "corpus" / target.__name__
+        folder.mkdir(parents=True, exist_ok=True)
+        for seed in target():
+            (folder / hashlib.sha1(seed).hexdigest()).write_bytes(seed)
