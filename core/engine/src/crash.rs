@@ -141,7 +141,10 @@ fn judge(status: ExitStatus, last: &[u8], libraries: &[PathBuf]) -> Result<u8, S
             ));
         }
     };
-    let unless =
-        if others.is_empty() { String::new() } else { format!(". A thread of another could be at fault: {others}") };
+    let unless = if others.is_empty() {
+        String::new()
+    } else {
+        format!(". If it is sound, suspect a thread left running by {others}")
+    };
     Err(format!("{what}, so there is no report; mend it, or run without it{unless}"))
 }

@@ -87,7 +87,7 @@ fn the_header_has_only_grown_at_the_ends_since_1_0() {
         let can_grow = body.starts_with("size_tsize;") || body.starts_with("AUDIT_");
         assert!(now[name] == *body || can_grow && now[name].starts_with(body), "{name} changed");
     }
-    assert!(then == now || raw::ABI_MINOR > 0, "a header that grows needs a new minor version");
+    assert!(then == now || raw::ABI_MINOR != 0, "a header that grows needs a new minor version");
 }
 
 #[track_caller]

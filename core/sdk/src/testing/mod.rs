@@ -181,10 +181,7 @@ impl Case {
         let files = &mut self.tables.files;
         let index = files.iter().position(|file| file.path == path && file.origin == origin).unwrap_or(files.len());
         if index == files.len() {
-            let format = match path.rsplit('.').next() {
-                Some(format @ ("json" | "safetensors")) => format,
-                _ => "pytorch",
-            };
+            let format = ["json", "safetensors"].into_iter().find(|end| path.ends_with(end)).unwrap_or("pytorch");
             files.push(File { index, path: path.to_owned(), format: format.to_owned(), origin, ..File::default() });
         }
         &mut files[index]
