@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor};
 
+use crate::error::describe;
 use crate::parameters::{ParameterId, Parameters};
 use crate::precision::Precision;
 
@@ -16,17 +17,17 @@ const PROBE: usize = 128;
 pub fn open_cuda(ordinal: usize) -> Result<Device, String> {
     #[cfg(feature = "cuda")]
     candle_core::cuda::set_gemm_reduced_precision_f32(false);
-    let device = Device::new_cuda(ordinal).map_err(|error| error.to_string())?;
-    match keeps_float32(&device) {
+    let device = Device::new_cuda(ordinal).map_err(|error| describe(&error))?;
+    match keeps_float32(&device).map_err(|error| describe(&error)) {
         Ok(true) => Ok(device),
         Ok(false) => {
             Err("it multiplies matrices in TF32, which rounds like float16. Unset NVIDIA_TF32_OVERRIDE".into())
         }
         // candle's kernels are PTX for the toolkit and the GPU of the build, and this is the first that is loaded.
-        Err(error) if error.to_string().contains("PTX") || error.to_string().contains("NO_BINARY") => Err(format!(
+        Err(error) if error.contains("PTX") || error.contains("NO_BINARY") => Err(format!(
             "{error}. Build again with a toolkit no newer than the driver, and CUDA_COMPUTE_CAP set for this GPU"
         )),
-        Err(error) => Err(error.to_string()),
+        Err(error) => Err(error),
     }
 }
 

@@ -24,19 +24,24 @@ pub enum Error {
     Read(String),
     /// candle refused an operation.
     #[error("the device could not run the step: {0}")]
-    Device(candle_core::Error),
+    Device(String),
 }
 
 impl From<candle_core::Error> for Error {
     fn from(error: candle_core::Error) -> Self {
         // candle boxes the errors of the driver and of cuBLAS, and their types exist only in a CUDA build.
-        let text = error.to_string();
+        let text = describe(&error);
         if !["CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC_FAILED"].iter().any(|code| text.contains(code)) {
-            return Self::Device(error);
+            return Self::Device(text);
         }
         let advice = "free some of it, lower --set batch_size or --set max_length, or choose shorter --rows";
         Self::Memory(format!("the GPU ran out of memory during the run; {advice}"))
     }
+}
+
+/// Without the backtrace that candle adds under `RUST_BACKTRACE`.
+pub(crate) fn describe(error: &candle_core::Error) -> String {
+    error.to_string().lines().next().unwrap_or_default().to_owned()
 }
 
 /// The result of anything in this crate.

@@ -2,7 +2,7 @@
 
 use std::fs::read_to_string;
 
-use ckpt_audit_sdk::text::bytes;
+use ckpt_audit_sdk::text::{bytes, number};
 
 use crate::batch::Tokens;
 use crate::models::Model;
@@ -15,6 +15,8 @@ use crate::{Error, Result};
 const KEPT_ACTIVATIONS: f64 = (1 << 30) as f64;
 /// The program itself, and what the allocator holds back.
 const OVERHEAD: f64 = (128 << 20) as f64;
+/// candle's CUDA kernels index with 32 bits, and go wrong in silence beyond that.
+const MOST_ON_A_GPU: f64 = if cfg!(test) { 2e4 } else { (1u64 << 31) as f64 };
 
 /// The bytes that a replay needs at its peak. They are floats, so that no size in a file can overflow them.
 #[derive(Clone, Copy, Default)]
@@ -25,6 +27,8 @@ pub struct Need {
     keeping: f64,
     /// For activations, when each layer is run again.
     recomputing: f64,
+    /// The values in the largest tensor.
+    largest: f64,
 }
 
 impl Need {
@@ -33,7 +37,8 @@ impl Need {
         let copies = (2 + moments(settings) + updates_kept) as f64;
         // A gradient exists up to three times over while it is rounded and added to another.
         let passing = 2.0 * counts().fold(BLOCK as f64, f64::max);
-        Self { weights: 4.0 * (copies * counts().sum::<f64>() + passing) + OVERHEAD, ..Self::default() }
+        let largest = counts().fold(0.0, f64::max);
+        Self { weights: 4.0 * (copies * counts().sum::<f64>() + passing) + OVERHEAD, largest, ..Self::default() }
     }
 
     /// Makes room for this micro-batch.
@@ -44,8 +49,21 @@ impl Need {
         let scores = 8.0 * (sizes.group as f64 * length * length).max(SCORES_AT_ONCE as f64);
         let logits = if tokens.marks.is_some() { 2 } else { sizes.vocabulary };
         let passing = (3.0 * count * logits as f64).max(scores + layer);
+        let widest = logits.max(sizes.inner).max(3 * sizes.hidden) as f64;
+        self.largest = self.largest.max(count * widest).max(sizes.group as f64 * length * length);
         self.keeping = self.keeping.max(4.0 * (passing + layers * layer));
         self.recomputing = self.recomputing.max(4.0 * (passing + layer + layers * count * sizes.hidden as f64));
+    }
+
+    pub fn check_gpu_limit(self) -> Result<()> {
+        if self.largest <= MOST_ON_A_GPU {
+            return Ok(());
+        }
+        let (values, most) = (number(self.largest), number(MOST_ON_A_GPU));
+        Err(Error::Memory(format!(
+            "replay would make a tensor of {values} values, and on a GPU it takes at most {most}; lower \
+             --set batch_size or --set max_length, or train less with --set lora_r=8"
+        )))
     }
 
     /// What can be taken of `limit` beside the run. A part is left, since freed memory is not always reused.

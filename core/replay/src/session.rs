@@ -53,12 +53,16 @@ impl Replay<'_> {
             let batch = batches.get(index)?;
             [Some(&batch.tokens), batch.mismatched.as_ref()].into_iter().flatten().for_each(|it| need.fit(&model, it));
         }
+        let is_on_gpu = !kernel::is_fused(self.device);
+        if is_on_gpu {
+            need.check_gpu_limit()?;
+        }
         let recomputes = need.recomputes(self.memory)?;
 
         let report = |task: &str, done, total| (self.progress)(Progress { run: name, task, done, total });
         report("loading", 0, 1);
         let parameters = Parameters::load(&model.parameters, self.source, self.device, settings.master_weights)?;
-        if !kernel::is_fused(self.device) {
+        if is_on_gpu {
             parameters.resident.allow(need.spare(self.memory, recomputes));
         }
         let is_new_lora = is_new_lora(&parameters)?;

@@ -2,8 +2,8 @@
 
 use super::diagnosis::{overflowing_mlp, overflowing_scores};
 use super::fixture::Fixture;
-use crate::Run;
 use crate::kernel::{FORCE_PORTABLE, ROUND_TRIPS};
+use crate::{Error, Run};
 
 fn as_on_a_gpu(fixture: &Fixture) -> Run {
     FORCE_PORTABLE.set(true);
@@ -49,4 +49,20 @@ fn frozen_weights_give_the_same_run_from_the_device_as_from_their_file() {
         });
         assert_eq!(kept, from_file);
     }
+}
+
+#[test]
+fn a_tensor_that_a_gpu_could_not_index_is_refused() {
+    let fixture = Fixture::open("llama").set(r#""batch_size": 100"#);
+    FORCE_PORTABLE.set(true);
+    let refusal = fixture.baseline().unwrap_err();
+    assert!(matches!(&refusal, Error::Memory(text) if text.contains("21,600 values")), "{refusal}");
+}
+
+#[test]
+fn running_out_of_device_memory_is_told_from_other_errors() {
+    let from = |text| Error::from(candle_core::Error::msg(text));
+    assert!(matches!(from(r#"DriverError(CUDA_ERROR_OUT_OF_MEMORY, "out of memory")"#), Error::Memory(_)));
+    assert!(matches!(from("CublasError(CUBLAS_STATUS_ALLOC_FAILED)"), Error::Memory(_)));
+    assert!(matches!(from(r#"DriverError(CUDA_ERROR_LAUNCH_FAILED, "failure")"#), Error::Device(_)));
 }
