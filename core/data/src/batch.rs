@@ -5,12 +5,13 @@ use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::path::Path;
 
-use ckpt_audit_formats::{Checkpoint, ElementReader, Format, StoredTensor};
+use ckpt_audit_formats::{BlobReader, Checkpoint, ElementReader, Format, StoredTensor};
 use ckpt_audit_sdk::{Dtype, Value, text};
 
 use crate::Error;
 use crate::limits::{CHUNK_BYTES, CHUNK_ROWS, ROW_BYTES};
 use crate::record::{Record, holds_tokens, integer, may_be_nested};
+use crate::strings::Strings;
 
 type Columns = Vec<(String, Value)>;
 
@@ -32,6 +33,7 @@ pub struct Reader<'a> {
     batches: &'a Batches,
     /// By tensor, for the batch being read. A compressed one is only cheap to read on from where it stopped.
     open: HashMap<usize, ElementReader<'a>>,
+    open_strings: HashMap<usize, BlobReader<'a>>,
 }
 
 /// Rows of one batch that are read together.
@@ -92,7 +94,7 @@ impl Batches {
     }
 
     pub fn reader(&self) -> Reader<'_> {
-        Reader { batches: self, open: HashMap::new() }
+        Reader { batches: self, open: HashMap::new(), open_strings: HashMap::new() }
     }
 }
 
@@ -105,6 +107,10 @@ impl Reader<'_> {
         let mut records: Vec<_> = part.rows.clone().map(|_| Record::default()).collect();
         for (name, column) in &batch.columns {
             let fail = |row: usize, cause| Error::at_row(&file.path, part.first_number + row as u64, cause);
+            if let Some(strings) = Strings::of(column).filter(|strings| Some(strings.count) == batch.rows) {
+                self.push_strings(name, strings, &part.rows, &mut records).map_err(|cause| fail(0, cause))?;
+                continue;
+            }
             match (column, batch.rows) {
                 (&Value::Tensor(index), Some(rows)) if file.tensors[index].shape.first() == Some(&rows) => {
                     self.push_tensor(name, index, Some(&part.rows), &mut records).map_err(|cause| fail(0, cause))?;
@@ -128,6 +134,21 @@ impl Reader<'_> {
             }
         }
         Ok(records)
+    }
+
+    fn push_strings(
+        &mut self,
+        name: &str,
+        strings: Strings,
+        rows: &Range<u64>,
+        records: &mut [Record],
+    ) -> Result<(), String> {
+        let blob = match self.open_strings.entry(strings.blob) {
+            Entry::Occupied(kept) => kept.into_mut(),
+            Entry::Vacant(place) => place.insert(strings.open(&self.batches.file)?),
+        };
+        let texts = strings.read(blob, rows).map_err(|fault| fault.to_string())?;
+        records.iter_mut().zip(texts).try_for_each(|(record, text)| record.push(name.to_owned(), text.into()))
     }
 
     fn push_cell(&mut self, name: &str, cell: &Value, record: &mut Record) -> Result<(), String> {
@@ -199,12 +220,13 @@ impl Batch {
                 Some(Value::Int(_)) => None,
                 _ => Some(items.len() as u64),
             },
-            _ => None,
+            other => other.and_then(Strings::of).map(|strings| strings.count),
         };
         let widths = columns.iter().filter(|(name, _)| holds_tokens(name)).map(|(_, column)| match column {
             Value::Tensor(index) => shape(index).iter().skip(1).product(),
             _ => 1024,
         });
+        let widths = widths.chain(columns.iter().filter_map(|(_, column)| Some(Strings::of(column)?.size / 8)));
         Ok(Self { rows, width: widths.max().unwrap_or(1), columns })
     }
 }
@@ -218,7 +240,8 @@ fn ids(columns: &[(String, Value)]) -> Option<&Value> {
 fn texts(columns: &[(String, Value)]) -> Option<&Value> {
     const NAMES: [&str; 6] = ["text", "prompt", "completion", "chosen", "messages", "conversations"];
     let mut named = columns.iter().filter(|(name, _)| NAMES.contains(&name.as_str())).map(|(_, column)| column);
-    named.find(|column| matches!(column.items(), [Value::Text(_) | Value::List(_), ..]))
+    named
+        .find(|column| matches!(column.items(), [Value::Text(_) | Value::List(_), ..]) || Strings::of(column).is_some())
 }
 
 /// Every dict of rows, however it is wrapped: in a `BatchEncoding`, a list, or a dict of other things.

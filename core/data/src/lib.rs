@@ -14,6 +14,7 @@ mod limits;
 mod model;
 mod record;
 mod show;
+mod strings;
 mod table;
 mod text;
 

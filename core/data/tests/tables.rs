@@ -13,11 +13,14 @@ use parquet::arrow::ArrowWriter;
 use support::Model;
 use tempfile::TempDir;
 
-const FILES: [&str; 8] = [
+const FILES: [&str; 11] = [
     "tokens.datasets.parquet",
     "tokens.gzip.parquet",
     "tokens.lz4.feather",
     "tokens.npz",
+    "tokens.objects.npz",
+    "chat.npz",
+    "votes.npz",
     "chat.pandas.parquet",
     "chat.json-feature.parquet",
     "mixed.zstd.arrow",

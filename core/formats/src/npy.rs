@@ -54,7 +54,9 @@ fn read_array(
         if !code.starts_with(['U', 'S', 'M', 'm']) {
             checkpoint.unread.push(format!("{name} has the NumPy dtype {descr}, which is not read"));
         }
-        return Ok(Value::map([("__dtype__", descr.into())]));
+        // Training data may be text, which its reader finds by these.
+        let place = [("blob", blob.into()), ("start", start.into()), ("shape", shape.into())];
+        return Ok(Value::map([("__dtype__", descr.into())].into_iter().chain(place)));
     };
 
     let size = dtype.size() as u64;

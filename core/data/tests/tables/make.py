@@ -24,6 +24,7 @@ TOKENS: Rows = [
 ]
 TURNS = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yes"}]
 CHAT: Rows = [{"messages": TURNS}, {"messages": [TURNS[0] | {"name": "there"}, TURNS[1], *TURNS]}]
+VOTES: Rows = [{"prompt": "hi", "completion": answer, "label": answer == " yes"} for answer in (" yes", " no é")]
 MIXED: Rows = [
     {"prompt": "hi", "completion": " yes", "label": True},
     {"prompt": "hi", "chosen": " yes", "rejected": " no"},
@@ -38,7 +39,7 @@ def table(rows: Rows) -> pa.Table:
 
 
 def main() -> None:
-    for stem, rows in {"tokens": TOKENS, "chat": CHAT, "mixed": MIXED}.items():
+    for stem, rows in {"tokens": TOKENS, "chat": CHAT, "mixed": MIXED, "votes": VOTES}.items():
         Path(f"{stem}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     tokens = Dataset.from_list(TOKENS)
     shutil.rmtree("tokens.dict", ignore_errors=True)
@@ -57,6 +58,12 @@ def main() -> None:
     parquet.write_table(table(TOKENS), "tokens.gzip.parquet", compression="gzip", **options)
     columns: dict[str, Any] = {key: np.array([row[key] for row in TOKENS], np.int32) for key in TOKENS[0]}
     np.savez_compressed("tokens.npz", **columns)
+
+    ragged = {key: np.array([*(np.array(row[key]) for row in TOKENS), None], object)[:-1] for key in TOKENS[0]}
+    np.savez("tokens.objects.npz", allow_pickle=True, **ragged)
+    np.savez("chat.npz", messages=np.array([row["messages"] for row in CHAT], object))
+    columns = {key: np.array([row[key] for row in VOTES]) for key in VOTES[0]}
+    np.savez_compressed("votes.npz", **columns)
 
     pd.DataFrame(CHAT).to_parquet("chat.pandas.parquet", compression="zstd")
     Dataset.from_list(CHAT, features=Features({"messages": List(Json())})).to_parquet("chat.json-feature.parquet")
