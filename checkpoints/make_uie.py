@@ -53,6 +53,24 @@ def write_rows(path: str, rows: list[dict[str, Any]]) -> None:
     Path(path).write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
 
 
+def train(model: Any, rows: list[dict[str, list[int]]]) -> None:
+    """Saves after two steps on all rows, with the losses of the third step and after it."""
+    model.eval()
+    batch = {key: paddle.to_tensor([row[key] for row in rows]) for key in rows[0]}
+    marks = [batch.pop(key).astype("float32") for key in ("start_positions", "end_positions")]
+    optimizer, losses = paddle.optimizer.AdamW(1e-2, parameters=model.parameters()), []
+    for step in range(4):
+        if step == 2:
+            model.save_pretrained("after-two-steps")
+            paddle.save(optimizer.state_dict(), "after-two-steps/optimizer.pdopt")
+        loss = sum(map(paddle.nn.BCELoss(), model(**batch), marks), paddle.zeros([])) / 2
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        losses.append(float(loss))
+    Path("next-losses.json").write_text(json.dumps(losses[2:]) + "\n")
+
+
 def main() -> None:
     characters = sorted(
         {c for prompt, content, _ in EXAMPLES[:4] for c in prompt + content if not c.isascii()} - {"铁"}
@@ -66,11 +84,14 @@ def main() -> None:
     paddle.seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     tables = {"vocab_size": len(vocabulary), "max_position_embeddings": 512, "type_vocab_size": 4, "use_task_id": True}
-    UIE(ErnieConfig(**sizes, **tables)).save_pretrained("model")
+    model = UIE(ErnieConfig(**sizes, **tables))
+    model.save_pretrained("model")
 
     rows = [make_row(*example) for example in EXAMPLES]
     write_rows("train.txt", rows)
-    write_rows("tokenized.jsonl", [tokenize(tokenizer, row) for row in rows])
+    tokenized = [tokenize(tokenizer, row) for row in rows]
+    write_rows("tokenized.jsonl", tokenized)
+    train(model, tokenized)
     # Offsets in bytes of UTF-8, as some labelling tools export them.
     for row in rows[:-1]:
         for result in row["result_list"]:

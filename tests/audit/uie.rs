@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Scratch, audit};
+use crate::harness::{Scratch, audit, sample};
 
 const RUN: &str = "@uie/model --config @uie/train.sh";
 
@@ -15,6 +15,16 @@ fn raw_rows_train_as_the_rows_that_paddlenlp_makes_of_them() {
     let raw = steps("train.txt");
     assert!(raw[1]["loss"].is_f64() && raw[1]["grad_norm"].as_f64() > Some(0.0));
     assert_eq!(raw, steps("tokenized.jsonl"));
+}
+
+#[test]
+fn a_saved_run_resumes_with_the_step_that_paddle_took_next() {
+    let wanted: [f64; 2] = serde_json::from_slice(&std::fs::read(sample("uie/next-losses.json")).unwrap()).unwrap();
+    let ran = audit("replay @uie/after-two-steps --data @uie/tokenized.jsonl --set lr=1e-2");
+    let run = &ran.says("saved at step 2").report()["baseline"];
+    for (got, wanted) in [&run["steps"][0]["loss"], &run["loss_after"]].into_iter().zip(wanted) {
+        assert!((got.as_f64().unwrap() / wanted - 1.0).abs() < 2e-5, "{got}, not {wanted}");
+    }
 }
 
 #[test]

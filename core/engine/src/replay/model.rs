@@ -99,6 +99,10 @@ impl<'a> States<'a> {
                 states.add(&optimizer).map_err(|cause| format!("{}: {cause}", file.path))?;
             }
         }
+        if states.held == 0 {
+            let beta = subject.tables.recipe.value("betas").items().get(1).and_then(Value::as_f64);
+            states.add_ungrouped(beta.unwrap_or(0.999));
+        }
         Ok(states)
     }
 
@@ -136,6 +140,30 @@ impl<'a> States<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Paddle's state has no parameter groups, and in place of a step count has the next step's power of each beta.
+    fn add_ungrouped(&mut self, second_beta: f64) {
+        let mut by_position = HashMap::<_, Vec<_>>::new();
+        for tensor in self.tensors.iter().filter(|tensor| tensor.origin == Origin::Subject) {
+            if let Some(position) = tensor.position {
+                by_position.entry((tensor.file, position)).or_default().push(tensor);
+            }
+        }
+        for state in by_position.into_values() {
+            let with_role = |role| state.iter().copied().find(|tensor| tensor.role == role);
+            let Some(first) = with_role(Role::FirstMoment) else { continue };
+            let Some(parameter) = first.parameter else {
+                self.unmatched += 1;
+                continue;
+            };
+            let power = state.iter().find(|tensor| tensor.name.contains("_beta2_pow_acc_")).and_then(|it| it.stats);
+            let step =
+                power.map_or(0.0, |power| power.max.max(f32::MIN_POSITIVE.into()).log(second_beta).round() - 1.0);
+            let (first_moment, second_moment) = (Some(stored(first)), with_role(Role::SecondMoment).map(stored));
+            let saved = SavedState { first_moment, second_moment, step: step as u64, ..SavedState::default() };
+            self.by_parameter.insert(parameter, saved);
+        }
     }
 
     fn tensor(&self, value: &Value) -> Option<&'a Tensor> {
