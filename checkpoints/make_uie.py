@@ -93,7 +93,7 @@ def main() -> None:
     write_rows("tokenized.jsonl", tokenized)
     train(model, tokenized)
     # Offsets in bytes of UTF-8, as some labelling tools export them.
-    for row in rows[:-1]:
+    for row in rows[:4]:
         for result in row["result_list"]:
             result.update({key: len(row["content"][: result[key]].encode()) for key in ("start", "end")})
     write_rows("byte-offsets.txt", rows)

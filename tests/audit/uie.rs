@@ -45,8 +45,8 @@ fn the_device_is_suspected_only_when_every_row_is_finite() {
 
 #[test]
 fn offsets_in_bytes_are_found_with_or_without_a_tokenizer() {
-    let wanted = ["error label-mask/bad-span", "warning label-mask/bad-span", "warning label-mask/bad-span"];
-    audit(&format!("{RUN} --data @uie/byte-offsets.txt")).finds(&wanted).says("18 to 24 in a content of 13");
+    let wanted = ["error label-mask/bad-span"];
+    audit(&format!("{RUN} --data @uie/byte-offsets.txt")).finds(&wanted).says("only in bytes of UTF-8");
     let scratch = Scratch::new();
     scratch.copy("uie/model", "model").write("model/sentencepiece.bpe.model", "");
     scratch.json("model --data @uie/byte-offsets.txt").finds(&wanted).says("only the spans were checked");

@@ -210,7 +210,9 @@ fn spans_count_characters_of_their_text() {
     for (start, end) in [(4, 7), (3, 1), (1, 1), (-1, 1), (-8, -6), (i64::MIN, i64::MAX)] {
         raw_span(start, end, "南京").finds(error, &format!("the span {start} to {end} in a"));
     }
-    raw_span(1, 2, "南京").finds(warning, "\"南\" and not \"南京\"");
+    raw_span(0, 2, "南京").finds(warning, "\"去南\" and not \"南京\"");
+    raw_span(1, 2, "南京").finds(error, "with its end included");
+    raw_span(3, 9, "南京").finds(error, "in bytes of UTF-8");
     raw_span(1, 4, "南京 ").finds(warning, "in no token");
     raw_span(1, 3, "南京").set("max_length", 10).finds(error, "leaves 1 characters");
     raw_span(1, 3, "南京").set("max_length", 9).finds(error, "a prompt of 6");

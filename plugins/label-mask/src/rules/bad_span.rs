@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Sequence, Severity, Value};
 
@@ -16,8 +17,9 @@ pub const RULE: Rule = Rule::new(
 PaddleNLP does not check them. It marks the row's last position for any offset that it cannot find, so the model is \
 taught to point at padding. A mark outside 0 to 1 leaves the loss with no lower bound.
 
-It is an error when a span is empty, reversed or outside its text; when a span or the prompt cannot fit in \
-max_length; and when marks are not one for each token, lie outside 0 to 1, or are on padding. It is a warning when a \
+It is an error when a span is empty, reversed or outside its text; when its `text` shows that it counts bytes or \
+includes its end; when a span or the prompt cannot fit in max_length; and when marks are not one for each token, lie \
+outside 0 to 1, or are on padding. It is a warning when a \
 span begins or ends with white space, when its `text` is not what its offsets select, and when a row's marks do not \
 pair up or max_length cuts them off.
 
@@ -31,6 +33,7 @@ const SPECIAL_TOKENS: usize = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
+    Miscounted,
     Outside,
     NoRoom,
     NotMarks,
@@ -88,6 +91,7 @@ impl Fault {
         const MARKS: &str = "give each token a 0, or a 1 where an answer starts or ends, and pad with 0";
         const LONGER: &str = "raise max_length, or shorten the rows";
         match self {
+            Self::Miscounted => (Error, "spans are not counted as UIE counts them", WRONG, OFFSETS),
             Self::Outside => (Error, "a span does not lie in its text", MARKS_THE_END, OFFSETS),
             Self::NoRoom => (Error, "there is no room for the answer", "It cannot be trained on", LONGER),
             Self::NotMarks => (Error, "the marks do not fit the loss", "The loss fails, or has no lower bound", MARKS),
@@ -127,12 +131,18 @@ fn in_result(setup: &Setup, result: &Value, [prompt, content]: [&[char]; 2], roo
         if start < 0 { ("prompt", prompt, -1 - prompt.len() as i64) } else { ("content", content, 0) };
     let place = |offset: i64| usize::try_from(offset.checked_sub(first)?).ok();
     let span = format!("the span {start} to {end}");
+    let said = result.get("text").as_str();
+    if let (Some(from), Some(to), Some(said)) = (place(start), place(end), said)
+        && let Some(how) = other_count(text, from..to, said)
+    {
+        return Some((Fault::Miscounted, format!("{span}, which is \"{said:.30}\" only {how}")));
+    }
     let Some(selected @ [head, ..]) = place(start).zip(place(end)).and_then(|(from, to)| text.get(from..to)) else {
         return Some((Fault::Outside, format!("{span} in a {name} of {} characters", text.len())));
     };
     let spelled = String::from_iter(selected);
     let is_blank = |character: &char| character.is_whitespace() || character.is_control();
-    match result.get("text").as_str() {
+    match said {
         Some(said) if said.trim() != spelled.trim() => {
             Some((Fault::OtherText, format!("{span}, which is \"{spelled:.30}\" and not \"{said:.30}\"")))
         }
@@ -144,6 +154,22 @@ fn in_result(setup: &Setup, result: &Value, [prompt, content]: [&[char]; 2], roo
         }
         _ => None,
     }
+}
+
+/// How a span would have to be read to select what it says, where characters up to its end do not.
+fn other_count(text: &[char], span: Range<usize>, said: &str) -> Option<&'static str> {
+    let selects = |span: Range<usize>| text.get(span).is_some_and(|part| String::from_iter(part).trim() == said.trim());
+    if said.is_empty() || selects(span.clone()) {
+        return None;
+    }
+    let whole = String::from_iter(text);
+    let units = |text: &str| Vec::from_iter(text.encode_utf16());
+    let readings = [
+        (whole.get(span.clone()) == Some(said), "in bytes of UTF-8"),
+        (units(&whole).get(span.clone()) == Some(&units(said)), "in units of UTF-16, as JavaScript counts"),
+        (selects(span.start..span.end.saturating_add(1)), "with its end included"),
+    ];
+    readings.into_iter().find_map(|(fits, how)| fits.then_some(how))
 }
 
 fn in_marks(setup: &Setup, row: &Row, sequence: &Sequence) -> Found {
