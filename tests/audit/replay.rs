@@ -82,6 +82,17 @@ fn raw_text_is_tokenized_and_a_one_class_batch_is_found() {
 }
 
 #[test]
+fn a_label_means_kto_only_beside_a_prompt() {
+    for (columns, loss) in [(r#""text": "The cup""#, "causal-lm"), (r#""prompt": "The", "completion": " cup""#, "kto")]
+    {
+        let scratch = Scratch::new();
+        let ran =
+            scratch.write("a.jsonl", format!(r#"{{{columns}, "label": 1}}"#)).json("replay @tiny-llama --data a.jsonl");
+        assert_eq!(ran.report()["baseline"]["settings"]["loss"], loss);
+    }
+}
+
+#[test]
 fn what_cannot_be_replayed_is_refused_with_its_file_and_a_way_forward() {
     for (arguments, words) in [
         ("@tiny-llama", "add --data"),

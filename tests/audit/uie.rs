@@ -30,7 +30,7 @@ fn a_saved_run_resumes_with_the_step_that_paddle_took_next() {
 #[test]
 fn the_model_alone_brings_the_defaults_of_its_script() {
     let settings = &audit("replay @uie/model --data @uie/tokenized.jsonl").report()["baseline"]["settings"];
-    let wanted = json!({"loss": "span", "lr": 5e-5, "weight_decay": 0.01, "max_grad_norm": null, "max_length": 512});
+    let wanted = json!({"loss": "span", "lr": 5e-5, "weight_decay": 0.01, "max_grad_norm": null, "batch_size": 8});
     for (key, value) in wanted.as_object().unwrap() {
         assert_eq!(&settings[key], value, "{key}");
     }

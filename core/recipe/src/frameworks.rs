@@ -197,7 +197,6 @@ pub(crate) fn resolve(mut layer: Layer, is_training: bool, has_adapter: bool) ->
         if framework == PaddleNlp && layer.value("loss").as_str() == Some("span") {
             layer.imply(&by_framework, "weight_decay", 0.01);
             layer.imply(&by_framework, "max_grad_norm", Value::Null);
-            layer.imply(&by_framework, "max_length", 512);
         }
         if framework.uses_trainer() && layer.get("optimizer").is_none() {
             layer.imply(&by_framework, "fused", true);
@@ -290,6 +289,10 @@ fn resolve_lora(layer: &mut Layer, framework: Option<Framework>, has_adapter: bo
         );
         if matches!(framework, Some(Trl | VideoChat2)) {
             layer.imply(by_framework, "lora_alpha", 32.0);
+        }
+        if framework == Some(LlamaFactory) {
+            layer.imply(by_framework, "lora_alpha", layer.value("lora_r").as_f64().map(|rank| 2.0 * rank));
+            layer.imply(by_framework, "lora_targets", vec!["all-linear"]);
         }
         // The peft versions that VideoChat2 is run with leave a new adapter in the language model's float16.
         if framework == Some(VideoChat2) {

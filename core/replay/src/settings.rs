@@ -1,10 +1,10 @@
 //! A recipe, checked and with PyTorch's defaults filled in.
 
-use ckpt_audit_sdk::{Recipe, Side, Value};
+use ckpt_audit_sdk::{IGNORE_INDEX, Recipe, Side, Value};
 
 use crate::losses::Loss;
 use crate::precision::Precision;
-use crate::{Assignments, Error, Quantization, Result, Row};
+use crate::{Assignments, Error, Quantization, Result, Row, Sequence};
 
 /// More rows a step than this is a typing mistake, and would exhaust memory before the estimate could say so.
 const MOST_ROWS_A_STEP: usize = 1 << 20;
@@ -190,10 +190,12 @@ fn name_of<T: PartialEq>(choices: &[(&str, T)], chosen: T) -> Value {
 }
 
 fn loss_for(rows: &[Row]) -> Loss {
+    let has_prompt = |sequence: &Sequence| sequence.labels.first() == Some(&IGNORE_INDEX);
     match rows.first() {
         Some(row) if row.sequences.iter().any(|sequence| sequence.marks.is_some()) => Loss::Span,
         Some(row) if row.sequences.iter().any(|sequence| sequence.side != Side::Single) => Loss::Dpo,
-        Some(row) if row.label.is_some() => Loss::Kto,
+        // A text with a class and no prompt, such as a review with its sentiment, is not an answer with a vote.
+        Some(row) if row.label.is_some() && row.sequences.iter().all(has_prompt) => Loss::Kto,
         _ => Loss::CausalLm,
     }
 }

@@ -2,6 +2,7 @@
 
 mod support;
 
+use ckpt_audit_sdk::testing::TestTensor;
 use ckpt_audit_sdk::{IGNORE_INDEX as X, Side, Value};
 use support::{Case, TestRow, WIDTH, row};
 
@@ -56,6 +57,8 @@ fn empty_rows_are_an_error_only_where_they_make_a_nan() {
     pattern(".x").set("batch_size", 1).set("drop_empty", true).finds(warning, "left out");
     pattern("xx").set("drop_empty", true).finds(error, "No row is left");
     pattern("xx......").set("batch_size", 2).set("order", "shuffled").finds(warning, "13.5% likely");
+    let unlikely = pattern("xx......").set("batch_size", 2).set("order", "shuffled");
+    Case { rest: unlikely.rest.option("no-supervised-tokens", "share", 0.1), ..unlikely }.finds(error, "13.5% likely");
     pattern(".xxx.xxx").set("batch_size", 2).set("order", "shuffled").finds(error, "likely");
     Case::new([pair(&LABELS), pair(&[X; 5])]).set("batch_size", 1).finds(warning, "log-probability");
     Case::new([row(&IDS, &[1, X, X, X, X])]).finds(error, "first token");
@@ -173,6 +176,8 @@ fn untrained_rows_matter_when_they_are_used() {
     };
     scaled(5, 1e-6).finds("warning untrained-token", "(5; first in row 1)");
     scaled(5, 0.07).is_quiet();
+    let strict = scaled(5, 0.07);
+    Case { rest: strict.rest.option("untrained-token", "floor", 0.1), ..strict }.finds("warning untrained-token", "7%");
     scaled(9, 0.0).is_quiet();
     scaled(0, 0.0).is_quiet();
 }
@@ -190,7 +195,7 @@ fn copied_rows_matter_when_they_are_frozen() {
     pattern(".").set("lora_r", 8).is_quiet();
 }
 
-fn raw_span(start: i64, end: i64, text: &str) -> Case {
+fn raw_span(start: impl Into<Value>, end: impl Into<Value>, text: &str) -> Case {
     let result = Value::map([("text", text.into()), ("start", start.into()), ("end", end.into())]);
     let row = TestRow::default().and(Side::Single, &IDS, &[X; 5]).field("result_list", vec![result]);
     Case::new([row.field("prompt", "好[是,否]").field("content", "去南京 看看")])
@@ -205,7 +210,8 @@ fn marked(starts: [i64; 5], ends: &[i64]) -> TestRow {
 fn spans_count_characters_of_their_text() {
     let (warning, error) = ("warning bad-span", "error bad-span");
     raw_span(1, 3, "南京").is_quiet();
-    raw_span(4, 6, "看看").is_quiet();
+    raw_span("4", 6, "看看").finds(error, "no integer");
+    raw_span(4.0, 6.0, "看看").is_quiet();
     raw_span(-5, -4, "是").is_quiet();
     for (start, end) in [(4, 7), (3, 1), (1, 1), (-1, 1), (-8, -6), (i64::MIN, i64::MAX)] {
         raw_span(start, end, "南京").finds(error, &format!("the span {start} to {end} in a"));
@@ -240,11 +246,8 @@ fn token_types_and_positions_must_fit_their_tables() {
     typed(2).config([("type_vocab_size", 2.into())]).finds("error out-of-range", "`token_type_ids` include 2");
 
     let four_positions = || {
-        let mut case = pattern(".").config([("model_type", "gpt2".into())]);
-        let mut table = case.tables.tensors[0].clone();
-        (table.index, table.name, table.shape[0]) = (1, "transformer.wpe.weight".to_owned(), 4);
-        case.tables.tensors.push(table);
-        case
+        let case = pattern(".").config([("model_type", "gpt2".into())]);
+        Case { rest: case.rest.tensor(TestTensor::new("transformer.wpe.weight", [4, 2], [0.1; 8])), ..case }
     };
     four_positions().is_quiet();
     four_positions().set("max_length", 8).finds("error out-of-range", "has 4 positions");

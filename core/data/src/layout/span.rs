@@ -5,7 +5,7 @@ use std::ops::Range;
 use ckpt_audit_sdk::{IGNORE_INDEX, Side, Value};
 
 use crate::limits::SPAN_TOKENS;
-use crate::record::{Marks, Record, Tokens};
+use crate::record::{Marks, Record, Tokens, integer};
 use crate::text::Tokenizer;
 
 /// The `max_seq_length` of PaddleNLP's script.
@@ -44,7 +44,7 @@ impl<'a> RawSpans<'a> {
     pub fn recognise(record: &'a Record) -> Option<Self> {
         let Value::List(results) = record.field("result_list") else { return None };
         // Kept narrow, so that no sum of offsets overflows.
-        let offset = |result: &Value, key| i32::try_from(result.get(key).as_i64()?).ok().map(i64::from);
+        let offset = |result: &Value, key| i32::try_from(integer(key, result.get(key)).ok()?).ok().map(i64::from);
         let spans = results.iter().filter_map(|result| Some(offset(result, "start")?..offset(result, "end")?));
         let (prompt, content) = (record.field("prompt").as_str()?, record.field("content").as_str()?);
         Some(Self { prompt, content, spans: spans.collect() })

@@ -123,7 +123,8 @@ fn in_text(setup: &Setup, row: &Row) -> Vec<(Fault, String)> {
 }
 
 fn in_result(setup: &Setup, result: &Value, [prompt, content]: [&[char]; 2], room: usize) -> Found {
-    let (Some(start), Some(end)) = (result.get("start").as_i64(), result.get("end").as_i64()) else {
+    let offset = |key| result.get(key).as_f64().filter(|offset| offset.fract() == 0.0).map(|offset| offset as i64);
+    let (Some(start), Some(end)) = (offset("start"), offset("end")) else {
         return Some((Fault::Outside, format!("{:.60}, with no integer `start` and `end`", result.to_string())));
     };
     // One place, for the [SEP], lies between the prompt and the content.
