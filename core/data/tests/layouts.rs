@@ -190,6 +190,8 @@ fn the_recipe_can_name_columns() {
     assert_eq!(model.spell(json!({"input_ids": [6]})), ["[hi]"]);
     assert_eq!(named("text_column", "body").spell(json!({"body": "hi", "text": "bye"})), ["[hi] [</s>]"]);
     assert_eq!(named("text_column", "body").spell(json!({"messages": turns(&["hi"])})).len(), 1);
+    let answer = named("completion_column", "a").set("framework", "openrlhf", Source::Framework);
+    assert_eq!(answer.spell(json!({"input": "hi", "a": " yes"})), ["hi [yes] [</s>]"]);
     let whole = named("prompt_column", "chat").set("framework", "openrlhf", Source::Framework);
     assert_eq!(whole.spell(json!({"chat": turns(&["hi", "no"])})), ["<s> user hi </s> <s> assistant [no] [</s>]"]);
 }
