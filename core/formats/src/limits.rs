@@ -9,6 +9,9 @@ pub const NPY_HEADER: u64 = 1 << 20;
 /// Without the arrays that stay on disk.
 pub const PICKLE_STREAM: u64 = 256 << 20;
 pub const INTERPRETER_MEMORY: u64 = 512 << 20;
+/// A distributed checkpoint's index may take this many times its size instead, up to [`INDEX_MEMORY`].
+pub const INDEX_FACTOR: u64 = 32;
+pub const INDEX_MEMORY: u64 = 4 << 30;
 /// Of an import or a storage, which a pickle can use again for two bytes.
 pub const NAME: usize = 1024;
 pub const NESTING: usize = 256;

@@ -10,17 +10,29 @@ const LONGEST_LINE: usize = 1 << 20;
 pub(super) const LONGEST_HELD: u64 = 4096;
 
 /// The memory that interpreting one file has cost, over all of its pickles.
-#[derive(Debug, Default)]
-pub(crate) struct Budget(u64);
+#[derive(Debug)]
+pub(crate) struct Budget {
+    spent: u64,
+    limit: u64,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { spent: 0, limit: limits::INTERPRETER_MEMORY }
+    }
+}
 
 impl Budget {
+    /// For the index of a distributed checkpoint, which grows with the number of ranks.
+    pub fn for_index(size: u64) -> Self {
+        let limit = size.saturating_mul(limits::INDEX_FACTOR).clamp(limits::INTERPRETER_MEMORY, limits::INDEX_MEMORY);
+        Self { spent: 0, limit }
+    }
+
     pub fn charge(&mut self, bytes: u64) -> Result<(), Fault> {
-        self.0 = self.0.saturating_add(bytes);
-        if self.0 > limits::INTERPRETER_MEMORY {
-            return Err(limits::exceeded(
-                "the memory that its pickle needs",
-                limits::mebibytes(limits::INTERPRETER_MEMORY),
-            ));
+        self.spent = self.spent.saturating_add(bytes);
+        if self.spent > self.limit {
+            return Err(limits::exceeded("the memory that its pickle needs", limits::mebibytes(self.limit)));
         }
         Ok(())
     }

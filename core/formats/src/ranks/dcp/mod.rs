@@ -72,7 +72,7 @@ fn read_index(path: PathBuf, index: &mut Index) -> Checkpoint {
         checkpoint.format = Format::Distributed;
         crate::sniff::format_of(file, &path)?;
         let bytes = Blob::plain(0, file.size);
-        index.add(&torch::unpickle(&mut Input::new(file, &bytes, 0), &mut Budget::default(), checkpoint)?)
+        index.add(&torch::unpickle(&mut Input::new(file, &bytes, 0), &mut Budget::for_index(file.size), checkpoint)?)
     })
 }
 
