@@ -13,7 +13,7 @@ STACKS = ROOT / "tests/support/stacks"
 SYNTAXES = [".sh", ".py", ".yaml", ".toml", ".json"]
 CONFIGS = [
     "LR=${LR:-1e-4}\nread -r -d '' cmd <<EOF\na.py --lr $LR \\\n --fp16\nEOF\n"
-    "a=(--bf16)\nx $cmd \"${a[@]}\" | tee `b`\n",
+    'a=(--bf16)\nx $cmd "${a[@]}" | tee `b`\n',
     'lr = 1e-4 * 2\nclass C:\n  fp16: bool = True\noptimizer = dict(opt="adamW", lr=-lr, betas=[0.9, 0.99])\n',
     "base: &b\n  lr: 1e-4\n  betas: [0.9, 0.95]\ntrain:\n  <<: *b\n  bf16: auto\n  l:\n  - {a: ~}\n",
     '[optimizer]\nlr = 1e-4\nname = "AdamW"\n[[a.b]]\nc = {d = [1, 2]}\n',
