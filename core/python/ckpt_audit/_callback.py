@@ -1,0 +1,152 @@
+"""`AuditCallback`: the gate, the watch and the audit of each save, for a transformers `Trainer`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from ._check import FailOn, StrPath, check
+from ._observer import Seen
+from ._record import Record
+from ._report import AuditError, AuditFailed, Report
+from ._subject import Subject, own_folder, ranks
+from ._trace import Trace
+from ._watch import Watch
+
+_log = logging.getLogger("ckpt_audit")
+
+
+class AuditCallback(TrainerCallback):
+    """Audits the model before training and the first batch before its update, watches the run, and audits each save.
+
+    What fails raises `AuditFailed`, and other warnings are logged once. `path` is where a bad start or step is kept,
+    by default `captured-step` in the output folder. The other options are those of `check`.
+    """
+
+    def __init__(
+        self,
+        path: StrPath | None = None,
+        *,
+        settings: Mapping[str, object] | None = None,
+        fail_on: FailOn | None = None,
+        policy: StrPath | None = None,
+        plugins: StrPath | Iterable[StrPath] = (),
+    ) -> None:
+        self._path = path
+        plugins = plugins if isinstance(plugins, (str, os.PathLike)) else list(plugins)
+        self._options: dict[str, Any] = {"settings": settings, "fail_on": fail_on, "policy": policy, "plugins": plugins}
+        self._watch: Watch | None = None
+        self._is_batch_checked = False
+        self._logged: set[str] = set()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self.on_train_end(args, state, control)
+        if args.torch_compile:
+            raise AuditError("torch_compile is not supported: it fuses the modules that are to be watched; turn it off")
+        if args.n_gpu > 1:
+            raise AuditError("DataParallel is not supported: launch with torchrun, or show Trainer one GPU")
+        subject = Subject(given["model"], given["optimizer"])
+        path = own_folder(self._path if self._path is not None else Path(args.output_dir) / "captured-step")
+        known = {"framework": "transformers"}
+
+        def gate() -> None:
+            planned = {
+                "autocast": "float16" if args.fp16 else "bfloat16" if args.bf16 else "none",
+                "loss_scale": "dynamic" if args.fp16 else "none",
+                "max_grad_norm": args.max_grad_norm or None,
+                "batch_size": args.per_device_train_batch_size,
+                "grad_accum": args.gradient_accumulation_steps,
+            }
+            self._gate(
+                path, "the model", lambda at: Record(subject, at).publish(Seen(), Trace(subject), known | planned)
+            )
+
+        _on_first_rank(gate)
+        self._watch = Watch(subject, path, state.global_step, known, self._audit)
+        self._is_batch_checked = False
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if (watch := self._watch) is not None and not self._is_batch_checked:
+            self._is_batch_checked = True
+            self._closing(lambda: self._gate(watch.path, "the first batch", watch._write_batch))
+
+    def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        def audit_save() -> None:
+            folder = Path(args.output_dir) / f"checkpoint-{state.global_step}"
+            try:
+                report = self._audit(folder)
+            except AuditError as error:
+                # A run that may be sound is not worth stopping for a file that cannot be read.
+                _log.warning("%s was not audited in full: %s", folder, error)
+                if error.report is None or all(it.severity != "error" for it in error.report.findings):
+                    return
+                report = error.report
+            self._judge(report, f"{folder} fails the audit", folder)
+
+        self._closing(audit_save)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if self._watch is not None:
+            self._watch.close()
+        self._watch = None
+
+    def _closing(self, task: Callable[[], None]) -> None:
+        """Trainer does not say that training has ended when it ends with an exception."""
+        try:
+            _on_first_rank(task)
+        except AuditError:
+            self.on_train_end(None, None, None)
+            raise
+
+    def _audit(self, path: Path) -> Report:
+        # On the CPU, since training holds the GPU's memory.
+        return check(path, device="cpu", **self._options)
+
+    def _gate(self, path: Path, what: str, write: Callable[[Path], None]) -> None:
+        """Audits what `write` makes, and keeps that at `path` only if it fails."""
+        trial = path.with_name(f".{path.name}.{os.getpid()}.gate")
+        try:
+            write(trial)
+            report = self._audit(trial)
+        finally:
+            shutil.rmtree(trial, ignore_errors=True)
+        if not report.passed:
+            write(path)
+            report = self._audit(path)
+        self._judge(report, f"training was stopped at its start, because {what} fails the audit", path)
+
+    def _judge(self, report: Report, failure: str, path: Path) -> None:
+        if not report.passed:
+            findings = "\n".join(str(it) for it in report.findings if it.severity != "note")
+            raise AuditFailed(
+                f"{failure}.\n\n{findings or report}\n\nFor the whole report, run: audit {path}", report, path
+            )
+        for finding in report.findings:
+            if finding.severity != "note" and finding.rule not in self._logged:
+                self._logged.add(finding.rule)
+                _log.warning("%s", finding)
+
+
+def _on_first_rank(task: Callable[[], None]) -> None:
+    """Runs `task` once all ranks have come this far, and raises what it raises on every one of them."""
+    rank, size = ranks()
+    if size == 1 or not torch.distributed.is_initialized():
+        task()
+        return
+    torch.distributed.barrier()
+    outcome: list[Exception | None] = [None]
+    if rank == 0:
+        try:
+            task()
+        except Exception as error:
+            outcome = [error]
+    torch.distributed.broadcast_object_list(outcome, src=0)
+    if outcome[0] is not None:
+        raise outcome[0]

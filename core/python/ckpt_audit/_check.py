@@ -1,0 +1,84 @@
+"""Runs the `audit` binary, which holds every rule."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+from collections.abc import Iterable, Mapping
+from importlib import metadata
+from typing import Literal
+
+from ._report import AuditError, Report, parse_report
+
+StrPath = str | os.PathLike[str]
+FailOn = Literal["error", "warning"]
+DISTRIBUTION = "ckpt-audit"
+
+
+def check(
+    *paths: StrPath,
+    data: StrPath | None = None,
+    config: StrPath | Iterable[StrPath] = (),
+    base: StrPath | None = None,
+    settings: Mapping[str, object] | None = None,
+    fail_on: FailOn | None = None,
+    policy: StrPath | None = None,
+    require: str | Iterable[str] = (),
+    plugins: StrPath | Iterable[StrPath] = (),
+    device: str | None = None,
+) -> Report:
+    """Audits checkpoints or captured steps, as `audit PATH...` does.
+
+    Each option is the command's flag of the same name. `settings` is `--set`, and each of `plugins` is a library or a
+    folder of them. Findings are returned, not raised; `AuditError` means that the job could not be done.
+    """
+    if not paths:
+        raise TypeError("check() needs a checkpoint file or folder")
+    flags: list[tuple[str, StrPath | None]] = [("data", data), ("base", base), ("fail-on", fail_on)]
+    flags += [("policy", policy), ("device", None if device is None else str(device))]
+    flags += [("config", path) for path in _several(config)]
+    flags += [("set", f"{key}={_spell(value)}") for key, value in (settings or {}).items()]
+    flags += [("require", name) for name in _several(require)]
+    flags += [("plugin-dir" if os.path.isdir(path) else "plugin", path) for path in _several(plugins)]
+    options = [f"--{flag}={os.fspath(value)}" for flag, value in flags if value is not None]
+    command = [find_binary(), "--format=json", *options, "--", *map(os.fspath, paths)]
+    try:
+        ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    except OSError as error:
+        raise AuditError(f"cannot run {command[0]}: {error.strerror}; install {DISTRIBUTION} again") from error
+
+    try:
+        report = parse_report(json.loads(ran.stdout), passed=ran.returncode == 0)
+    except (ValueError, KeyError, TypeError):
+        report = None
+    if report is None or ran.returncode not in (0, 1):
+        said = ran.stderr.decode(errors="replace").split("\nFor more information")[0].strip()
+        raise AuditError(said or f"{command[0]} ended with status {ran.returncode} and no report", report)
+    return report
+
+
+def find_binary() -> str:
+    """The binary that came with this package. `PATH` is not searched: other programs are called `audit` too."""
+    if chosen := os.environ.get("AUDIT_BINARY"):
+        return chosen
+    try:
+        files = metadata.files(DISTRIBUTION) or []
+    except metadata.PackageNotFoundError:
+        files = []
+    places = [str(file.locate()) for file in files if file.name == "audit"]
+    # `pip install --target` moves scripts beside the package, and records where they were before.
+    places.append(os.path.join(os.path.dirname(os.path.dirname(__file__)), "bin", "audit"))
+    for place in filter(os.path.isfile, places):
+        return os.path.realpath(place)
+    raise AuditError(f"the `audit` binary is missing; install {DISTRIBUTION} again, or set AUDIT_BINARY to its path")
+
+
+def _several(given: StrPath | Iterable[StrPath]) -> list[StrPath]:
+    return [given] if isinstance(given, (str, os.PathLike)) else list(given)
+
+
+def _spell(value: object) -> str:
+    if isinstance(value, (list, tuple, set)):
+        return ",".join(map(_spell, value))
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

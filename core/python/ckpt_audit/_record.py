@@ -1,0 +1,203 @@
+"""Gathers one step, and writes it as docs/captured-step.md describes."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import numbers
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from . import _recipe
+from ._check import DISTRIBUTION
+from ._folder import Draft, to_json
+from ._observer import Seen
+from ._safetensors import is_storable, size_of
+from ._subject import Subject, ranks
+from ._tensors import count_non_finite
+from ._trace import Trace
+
+WEIGHTS = "weights.safetensors"
+GRADIENTS = "gradients.safetensors"
+STATE = "optimizer.safetensors"
+# How many of each weight's first values are kept from after the update, for replay to be compared with.
+_SAMPLE = 1 << 16
+_MOST_DAMAGED = 8
+
+Outcome = Literal["applied", "skipped", "stopped", "not-called"]
+
+
+class Record:
+    def __init__(self, subject: Subject, path: Path) -> None:
+        self.outcome: Outcome = "not-called"
+        self.non_finite_after: dict[str, int] = {}
+        self.draft = Draft(path)
+        self._subject = subject
+        self._groups: list[dict[str, Any]] | None = None
+        self._state_before: dict[Tensor, dict[str, Any]] = {}
+
+    def keep_before_update(self) -> None:
+        """Takes what the optimizer is about to read."""
+        self.outcome = "stopped"
+        self._groups = self._describe_groups()
+        self._state_before = {parameter: dict(state) for parameter, state in self._live_state().items()}
+        for file, tensors in self._tensors().items():
+            self.draft.keep(file, tensors)
+
+    def keep_after_update(self) -> None:
+        self.outcome = "applied"
+        weights = self._weights()
+        self.non_finite_after = count_non_finite(weights.items())
+        samples = {name: weight.detach().reshape(-1)[:_SAMPLE] for name, weight in weights.items()}
+        self.draft.keep("updated.safetensors", samples)
+
+    def is_ruinous(self) -> bool:
+        """Whether the update made weights non-finite that were not."""
+        before = count_non_finite(self.draft.kept(WEIGHTS)) if self.non_finite_after else {}
+        return any(count > before.get(name, 0) for name, count in self.non_finite_after.items())
+
+    def undo_update(self) -> None:
+        live = self._live_state()
+        live.clear()
+        live.update(self._state_before)
+        for file, tensors in ((WEIGHTS, self._weights()), (STATE, self._state())):
+            for name, before in self.draft.kept(file):
+                tensors[name].detach().copy_(before)
+
+    def publish(
+        self, seen: Seen, trace: Trace, recipe: dict[str, Any] | None = None, is_brief: bool = False, **facts: Any
+    ) -> None:
+        """Writes the folder. `recipe` adds to what was observed, and a brief one leaves out the large tensors."""
+        draft = self.draft
+        try:
+            losses = [loss.item() for loss in seen.losses if not loss.is_complex()]
+            is_sound = not trace.has_non_finite() and all(map(math.isfinite, losses))
+            for file, tensors in self._tensors().items():
+                if file not in draft:
+                    draft.write(file, {} if is_brief else tensors)
+            draft.write("frozen.safetensors", self._frozen(is_sound))
+            draft.write("batch.safetensors", trace.batch.tensors())
+            observed = _recipe.observe(self._subject, seen, trace.autocasts)
+            observed |= self._write_rows(trace, has_failed="exception" in facts, is_brief=is_brief)
+            manifest = {**self._origin(), "recipe": observed | (recipe or {}), **self._step(seen), "losses": losses}
+            draft.publish(manifest | {"dropped_calls": trace.dropped, **facts}, [c.to_json() for c in trace.settled()])
+        finally:
+            draft.discard()
+
+    def _live_state(self) -> dict[Tensor, dict[str, Any]]:
+        return self._subject.optimizer.state if self._subject.optimizer is not None else {}
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self._subject.trainable().items() if is_storable(weight)}
+
+    def _state(self) -> dict[str, Tensor]:
+        found, live = {}, self._live_state()
+        for position, weight in enumerate(self._weights().values()):
+            for key, value in live.get(weight, {}).items():
+                if isinstance(value, (int, float)):
+                    value = torch.tensor(value, dtype=torch.float64, device="cpu")
+                if isinstance(value, Tensor) and is_storable(value):
+                    found[f"state/{position}/{key}"] = value
+        return found
+
+    def _tensors(self) -> dict[str, dict[str, Tensor]]:
+        if self._subject.optimizer is None:
+            return {}
+        weights = self._weights()
+        # A skipped step's gradients never reach the weights, and are meant to overflow now and then.
+        gradients = {} if self.outcome == "skipped" else {name: it.grad for name, it in weights.items()}
+        stored = {f"gradients/{name}": it for name, it in gradients.items() if it is not None and is_storable(it)}
+        return {WEIGHTS: weights, GRADIENTS: stored, STATE: self._state()}
+
+    def _frozen(self, is_sound: bool) -> dict[str, Tensor]:
+        """The small ones that rules read: norms, biases, adapters and running statistics. Then any that are damaged."""
+        weights = {name: it for name, it in self._subject.frozen().items() if it.is_floating_point()}
+        weights = {name: it for name, it in weights.items() if is_storable(it) and not hasattr(it, "quant_state")}
+        buffers = {f"buffers/{name}": it for name, it in self._subject.model.named_buffers() if is_storable(it)}
+        kept = {name: it for name, it in weights.items() if it.ndim < 2 or "lora" in name.lower()}
+        kept |= {name: it for name, it in buffers.items() if name.endswith(("running_mean", "running_var"))}
+        if not is_sound:
+            damaged = list(count_non_finite(weights.items()))
+            damaged += [name for name in count_non_finite(buffers.items()) if buffers[name].isnan().any()]
+            kept |= {name: (weights | buffers)[name] for name in damaged[:_MOST_DAMAGED]}
+        return kept
+
+    def _describe_groups(self) -> list[dict[str, Any]]:
+        places = {id(weight): (at, name) for at, (name, weight) in enumerate(self._weights().items())}
+        groups = []
+        for group in self._subject.groups():
+            members = dict(places.pop(id(it)) for it in group["params"] if id(it) in places)
+            options = {key: _option(value) for key, value in group.items() if key not in ("params", "param_names")}
+            groups.append({**options, "params": list(members), "param_names": list(members.values())})
+        return groups
+
+    def _step(self, seen: Seen) -> dict[str, Any]:
+        optimizer, frozen = self._subject.optimizer, self._subject.frozen()
+        step: dict[str, Any] = {"frozen": {"tensors": len(frozen), "bytes": sum(map(size_of, frozen.values()))}}
+        if seen.scaler is not None and seen.loss_scale is not None:
+            step["scaler"] = {"scale": seen.loss_scale.item(), "growth_factor": seen.scaler.get_growth_factor()}
+        if optimizer is not None:
+            step["optimizer"] = {
+                "class": f"{type(optimizer).__module__}.{type(optimizer).__qualname__}",
+                "outcome": self.outcome,
+                "gradient_scale": seen.gradient_scale,
+                "norm_before_clipping": None if seen.grad_norm is None else seen.grad_norm.item(),
+                "non_finite_after": self.non_finite_after,
+                "param_groups": self._groups or self._describe_groups(),
+            }
+        return step
+
+    def _origin(self) -> dict[str, Any]:
+        writer = {"torch": str(torch.__version__)}
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            writer[DISTRIBUTION] = metadata.version(DISTRIBUTION)
+        devices = sorted({str(parameter.device) for parameter in self._subject.model.parameters()})
+        rank, size = ranks()
+        return {"writer": writer, "devices": devices, "rank": rank, "world_size": size}
+
+    def _write_rows(self, trace: Trace, has_failed: bool, is_brief: bool) -> dict[str, Any]:
+        """Writes the batch as rows with the configs that rules read them by, and returns its part of the recipe."""
+        config = _config_of(self._subject.model)
+        if config:
+            self.draft.write_lines("config.json", [to_json(config)])
+        if not is_brief and (adapter := _adapter_config_of(self._subject)):
+            self.draft.write_lines("adapter_config.json", [to_json(adapter)])
+        batches = list(trace.batch.rows(lengths_may_differ=has_failed or bool(config.get("is_encoder_decoder"))))
+        if not batches:
+            return {}
+        self.draft.write_lines("rows.jsonl", (json.dumps(row) for rows in batches for row in rows))
+        reduction = "step" if trace.batch.counts_step_labels else "micro-batch"
+        return {"batch_size": len(batches[0]), "order": "file", "loss_reduction": reduction}
+
+
+def _option(value: object) -> object:
+    if isinstance(value, (list, tuple)):
+        return [_option(item) for item in value]
+    if isinstance(value, Tensor):
+        return value.item() if value.numel() == 1 else None
+    # A schedule may leave a NumPy scalar.
+    return float(value) if isinstance(value, numbers.Real) and not isinstance(value, int) else value
+
+
+def _config_of(model: nn.Module) -> dict[str, Any]:
+    config: Any = getattr(model, "config", None)
+    if isinstance(getattr(config, "model_type", None), str) and hasattr(config, "to_dict"):
+        # The saved config names the class that the weights came from, and the head may since have changed.
+        models = (it for it in model.modules() if vars(it).get("config") is config and hasattr(it, "base_model_prefix"))
+        return {**config.to_dict(), "architectures": [type(next(models, model)).__name__]}
+    sizes = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
+    return {"vocab_size": max(sizes)} if sizes else {}
+
+
+def _adapter_config_of(subject: Subject) -> dict[str, Any] | None:
+    configs = getattr(subject.model, "peft_config", None)
+    if not isinstance(configs, dict) or len(configs) != 1 or not any("lora_" in name for name in subject.trainable()):
+        return None
+    config = next(iter(configs.values())).to_dict()
+    # The live model may differ from the one of that name, as after resizing its embedding.
+    return {key: getattr(value, "value", value) for key, value in config.items()} | {"base_model_name_or_path": None}

@@ -1,0 +1,156 @@
+"""transformers, PEFT and TRL, on a model made here."""
+
+import copy
+import os
+from pathlib import Path
+
+import ckpt_audit
+import datasets
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+import trl
+from accelerate.state import AcceleratorState
+from support import alarms, blamed, identical, manifest
+
+
+def llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, pad_token_id=0, **sizes))
+
+
+def rows(count=8):
+    ids = torch.randint(3, 31, (count, 7), generator=torch.Generator().manual_seed(0)).tolist()
+    return [{"input_ids": [*row, 2], "labels": [*row, 2]} for row in ids]
+
+
+def arguments(kind=transformers.TrainingArguments, **given):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    quiet = {"output_dir": "run", "use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_strategy": "no"}
+    return kind(**{**quiet, "max_steps": 4, "per_device_train_batch_size": 2, "save_strategy": "no", **given})
+
+
+def trainer(model, data=None, callbacks=None, **given):
+    callbacks = [ckpt_audit.AuditCallback()] if callbacks is None else callbacks
+    return transformers.Trainer(model, arguments(**given), train_dataset=data or rows(), callbacks=callbacks)
+
+
+def test_a_healthy_trainer_is_unchanged_and_quiet(caplog):
+    options = {"bf16": True, "gradient_checkpointing": True, "gradient_accumulation_steps": 2, "warmup_steps": 2}
+    models = llama(), llama()
+    trainer(models[0], callbacks=[], **options).train()
+    trainer(models[1], save_strategy="steps", save_steps=2, **options).train()
+    assert identical(*(list(model.parameters()) for model in models))
+    assert sorted(os.listdir("run")) == ["checkpoint-2", "checkpoint-4"]
+    assert [record for record in caplog.records if record.name == "ckpt_audit"] == []
+    trainer(llama(), **options).train(resume_from_checkpoint="run/checkpoint-2")
+
+
+def test_the_gate_stops_a_half_model_before_any_step():
+    model = llama().half()
+    gated = trainer(model, optim="adamw_torch")
+    with pytest.raises(ckpt_audit.AuditFailed, match="(?s)stopped at its start.*fp16-adam.*set bf16 to true") as raised:
+        gated.train()
+    assert gated.state.global_step == 0 and all(parameter.grad is None for parameter in model.parameters())
+    assert raised.value.path.samefile("run/captured-step") and os.listdir("run") == ["captured-step"]
+
+    with pytest.raises(ckpt_audit.AuditFailed, match="fp16-adam"):
+        trainer(model, callbacks=[ckpt_audit.AuditCallback(fail_on="warning")]).train()
+
+
+def test_the_gate_reads_the_first_batch():
+    model = llama()
+    before = copy.deepcopy(list(model.parameters()))
+    shifted = [{**row, "labels": [*row["labels"][1:], -100]} for row in rows()]
+    with pytest.raises(ckpt_audit.AuditFailed, match="(?s)first batch.*label-mask/misaligned"):
+        trainer(model, shifted).train()
+    assert identical(before, model.parameters()) and not model._forward_hooks
+
+
+def test_a_later_step_of_a_trainer_is_caught():
+    model = llama()
+    model.model.embed_tokens.weight.data[31] = 3e38
+    data = rows()
+    data[5]["input_ids"][2] = 31
+    model.model.layers[0].input_layernorm = torch.nn.LayerNorm(32)
+    with pytest.raises(ckpt_audit.AuditFailed, match="step 2 went wrong"):
+        trainer(model, data, train_sampling_strategy="sequential", bf16=True).train()
+    assert blamed("run/captured-step") == ("forward", "model.layers.0.input_layernorm")
+    assert manifest("run/captured-step")["recipe"].items() >= {"autocast": "bfloat16", "max_grad_norm": 1.0}.items()
+
+
+def test_each_save_is_audited():
+    class Spoil(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            os.truncate(Path("run/checkpoint-2/model.safetensors"), 9000)
+
+    with pytest.raises(ckpt_audit.AuditFailed, match="(?s)checkpoint-2 fails.*integrity/truncated"):
+        trainer(llama(), callbacks=[Spoil(), ckpt_audit.AuditCallback()], save_strategy="steps", save_steps=2).train()
+
+
+@pytest.mark.parametrize("is_half", [False, True])
+def test_peft_with_gradient_checkpointing(replay, is_half):
+    model = llama().half()
+    model.gradient_checkpointing_enable()
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, modules_to_save=None, target_modules=["q_proj", "v_proj"])
+    model = peft.get_peft_model(model, config, autocast_adapter_dtype=not is_half).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    ids = torch.tensor([row["input_ids"] for row in rows(2)])
+    with ckpt_audit.capture(model, optimizer, "step"):
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+    if is_half:
+        assert alarms()[0] == "dtype-mismatch/fp16-adam"
+        assert replay(code=1)["fixes"][-1]["change"]["trainable_dtype"] == "float32"
+    else:
+        assert ckpt_audit.check("step").findings == []
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_generate(attention):
+    model = llama().half().eval()
+    model.set_attn_implementation(attention)
+    prompt = {"input_ids": torch.tensor([[0, 0, 5], [6, 7, 8]]), "attention_mask": torch.tensor([[0, 0, 1], [1, 1, 1]])}
+    alone = model.generate(**prompt, max_new_tokens=4)
+    with ckpt_audit.capture(model, None, "step"):
+        assert torch.equal(model.generate(**prompt, max_new_tokens=4), alone)
+    assert ckpt_audit.check("step").findings == []
+
+    model.model.layers[1].mlp.up_proj.weight.data.fill_(3e4)
+    with pytest.raises(RuntimeError, match="probability tensor"), ckpt_audit.capture(model, None, "step"):
+        model.generate(**prompt, max_new_tokens=4, do_sample=True)
+    assert blamed() == ("forward", "model.layers.1.mlp.up_proj")
+
+
+def tokenizer():
+    words = ["<pad>", "<s>", "</s>", *"abcdefgh"]
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "<pad>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="</s>")
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_trl(kind, caplog):
+    answers = {"completion": " c d e"} if kind == "SFT" else {"chosen": " c d", "rejected": " e f g"}
+    data = datasets.Dataset.from_list([{"prompt": "a b" + " h" * (at % 3), **answers} for at in range(8)])
+
+    def train(model, *callbacks):
+        config = arguments(getattr(trl, f"{kind}Config"), save_strategy="steps", save_steps=4, learning_rate=1e-3)
+        given = {"train_dataset": data, "processing_class": tokenizer(), "peft_config": peft.LoraConfig(r=4)}
+        getattr(trl, f"{kind}Trainer")(model, args=config, callbacks=list(callbacks), **given).train()
+        return list(model.parameters())
+
+    assert identical(train(llama()), train(llama(), ckpt_audit.AuditCallback()))
+    assert [record for record in caplog.records if record.name == "ckpt_audit"] == []
+
+    class Spoil(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            model.model.layers[1].mlp.down_proj.weight.data[0, 0] = torch.nan
+
+    model = llama()
+    with pytest.raises(ckpt_audit.AuditFailed, match="step 1 went wrong"):
+        train(model, Spoil(), ckpt_audit.AuditCallback())
+    assert blamed("run/captured-step") == ("forward", "base_model.model.model.layers.1.mlp.down_proj")
