@@ -1,5 +1,5 @@
 use ckpt_audit_engine::Replayed;
-use ckpt_audit_engine::replayed::{Fault, Fix, Magnitude, Phase, Run, Step, Verdict};
+use ckpt_audit_engine::replayed::{Agreement, CapturedStep, Fault, Fix, Magnitude, Phase, Run, Step, Verdict};
 use ckpt_audit_sdk::text::{bytes, count, grouped, list, number, percent};
 use comfy_table::{Attribute, Color};
 
@@ -37,14 +37,47 @@ pub fn breaks(Fault { site, step, phase, cause, .. }: &Fault) -> String {
 
 fn assumptions(replayed: &Replayed, run: &Run) -> String {
     let is_given = |key: &str| replayed.report.checkpoints.iter().flat_map(|it| &it.recipe).any(|it| it.key == key);
-    let assumed =
-        TELLING.into_iter().filter(|key| !is_given(key)).map(|key| format!("{key}={}", run.settings.get(key)));
+    let assumed = TELLING
+        .into_iter()
+        .filter(|key| !is_given(key) && replayed.captured.is_none())
+        .map(|key| format!("{key}={}", run.settings.get(key)));
     let trained = format!("{} of {} train", run.trainable_tensors, count(run.tensors, "tensor"));
     let first = [trained].into_iter().chain(assumed).collect::<Vec<_>>().join(", ");
     let mut table = table();
     table.add_row([cell("Replay"), cell(first)]);
-    table.add_rows(run.notes.iter().map(|note| [cell(""), cell(note)]));
+    let mut notes: Vec<_> = run.notes.iter().collect();
+    if replayed.captured.is_some() {
+        let of_fixes =
+            replayed.fixes.iter().filter(|fix| fix.verdict == Verdict::Confirmed).flat_map(|fix| &fix.run.notes);
+        notes.extend(of_fixes.filter(|note| !run.notes.contains(note)));
+    }
+    table.add_rows(notes.into_iter().map(|note| [cell(""), cell(note)]));
+    let agreement = replayed.captured.as_ref().and_then(|captured| captured.agreement);
+    table.add_rows(agreement.map(|agreement| [cell("PyTorch"), cell(compared(agreement))]));
     finish(table, 1)
+}
+
+fn compared(agreement: Agreement) -> String {
+    let Agreement { compared, identical, matching, non_finite_recorded, non_finite_replayed } = agreement;
+    let (share, sample) = (|count| percent(count as f64 / compared as f64), count(compared, "weight"));
+    let non_finite = match (non_finite_recorded, non_finite_replayed) {
+        (0, 0) => String::new(),
+        (recorded, replayed) => format!("; {} not finite there, {} here", grouped(recorded), grouped(replayed)),
+    };
+    match agreement.holds() {
+        true if identical == compared => {
+            format!("its own step gave the same result: all of {sample} compared are identical{non_finite}")
+        }
+        true => format!(
+            "its own step gave the same result: of {sample} compared, {} are identical and {} within rounding{non_finite}",
+            share(identical),
+            share(matching)
+        ),
+        false => format!(
+            "its own step gave another result: {} of {sample} compared differ{non_finite}. Suspect the optimizer's own code, its kernel or the device",
+            share(compared - matching)
+        ),
+    }
 }
 
 pub fn loss(value: f64) -> String {
@@ -55,11 +88,13 @@ fn steps(run: &Run) -> String {
     let loss = |value| format!("loss {}", loss(value));
     let mut table = table();
     for (index, step) in run.steps.iter().enumerate() {
-        let norm = format!("gradient norm {}", number(step.grad_norm.0));
+        let norm = step.grad_norm.known().map(|norm| format!("gradient norm {}", number(norm))).unwrap_or_default();
         let outcome = outcome(index, step, run.first_non_finite.as_ref());
-        table.add_row([format!("step {index}"), loss(step.loss.0), norm, outcome].map(cell));
+        table.add_row(
+            [format!("step {index}"), step.loss.known().map(loss).unwrap_or_default(), norm, outcome].map(cell),
+        );
     }
-    table.add_row(["after".to_owned(), loss(run.loss_after.0), String::new(), String::new()].map(cell));
+    table.add_rows(run.loss_after.known().map(|after| ["after", &loss(after), "", ""].map(cell)));
     finish(table, 3)
 }
 
@@ -86,12 +121,17 @@ pub fn outcome(index: usize, step: &Step, fault: Option<&Fault>) -> String {
 }
 
 fn fault(fault: &Fault) -> String {
-    let rows = format!("{} {}", if fault.rows.len() == 1 { "row" } else { "rows" }, list(&fault.rows, 8));
+    let rows = match fault.rows.len() {
+        0 => String::new(),
+        1 => format!(", on row {}", fault.rows[0]),
+        _ => format!(", on rows {}", list(&fault.rows, 8)),
+    };
     let mut table = table();
-    let place = format!("{}, in step {} ({}), on {rows}", fault.site, fault.step, fault.phase.name());
+    let place = format!("{}, in step {} ({}){rows}", fault.site, fault.step, fault.phase.name());
     table.add_row([cell("Breaks at").fg(Color::Red), cell(place).add_attribute(Attribute::Bold)]);
     table.add_row([cell("Because"), cell(&fault.cause)]);
     let lead_up: Vec<_> = match fault.phase {
+        _ if fault.lead_up.is_empty() => Vec::new(),
         Phase::Loss => Vec::new(),
         Phase::Optimizer => {
             let peaks = fault.lead_up.iter().map(|seen| format!("{} {}", seen.what, number(seen.peak.0)));
@@ -161,6 +201,9 @@ fn left_to_suspect(replayed: &Replayed, run: &Run) -> String {
 
 pub fn conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
     let device = replayed.report.device.to_uppercase();
+    if let Some(captured) = &replayed.captured {
+        return captured_conclusion(replayed, captured, run, &device);
+    }
     let extent = |run: &Run| {
         let rows = format!("{} of {}", grouped(run.rows.len() as u64), count(replayed.total_rows, "row"));
         format!("{} on {rows}, on {device}", count(run.steps.len(), "step"))
@@ -179,6 +222,28 @@ pub fn conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
         }
         None if replayed.fixes.is_empty() && (run.first_non_finite.is_none() || !replayed.report.errors.is_empty()) => {
         }
+        None => lines.push("No fix is confirmed. Try another with --fix KEY=VALUE.".to_owned()),
+    }
+    lines
+}
+
+fn captured_conclusion(replayed: &Replayed, captured: &CapturedStep, run: &Run, device: &str) -> Vec<String> {
+    if let Some(advice) = &captured.advice {
+        let why = "The step broke before the optimizer's update, which is all that a captured step can replay.";
+        return vec![why.to_owned(), format!("Next, {advice}.")];
+    }
+    let mut lines = vec![format!("Only the optimizer phase was replayed, from the recorded gradients, on {device}.")];
+    match replayed.fixes.iter().find(|fix| fix.verdict == Verdict::Confirmed) {
+        Some(Fix { how_to_apply, .. }) => {
+            let lead = if how_to_apply.is_empty() { "" } else { " In your trainer:" };
+            lines.push(format!("The fix is confirmed for that phase.{lead}"));
+            lines.extend(how_to_apply.iter().map(|line| format!("- {line}")));
+            lines.push("Then capture again, to check the forward and backward passes under it.".to_owned());
+        }
+        None if run.first_non_finite.is_none() && replayed.fixes.is_empty() && replayed.untried.is_empty() => {
+            lines.push("The step stayed finite. To catch a later one, use ckpt_audit.watch.".to_owned());
+        }
+        None if replayed.fixes.is_empty() => lines.push("No fix is confirmed.".to_owned()),
         None => lines.push("No fix is confirmed. Try another with --fix KEY=VALUE.".to_owned()),
     }
     lines

@@ -75,7 +75,8 @@ impl<'a> Auditor<'a> {
         let base_config = base.iter().flat_map(|base| &base.scanned.files).filter(|file| file.name() == "config.json");
         let recipe = self.given.recipe_for(&base_config.chain(&opened.files).collect::<Vec<_>>());
         let folders = model_folders(&opened, base.as_ref().map(|base| &base.folder));
-        let data = self.request.data.as_ref().map(|path| Dataset::open(path, &folders, &recipe));
+        let rows = self.request.data.clone().or_else(|| crate::captured::rows_of(&opened));
+        let data = rows.map(|path| Dataset::open(&path, &folders, &recipe));
         let data = data.transpose().map_err(|error| error.to_string())?;
         let Opened { label, mut files, strays, .. } = opened;
         files.extend(strays);

@@ -3,6 +3,7 @@
 #![deny(unsafe_code)]
 
 mod base;
+mod captured;
 mod catalogue;
 mod check;
 mod crash;
@@ -41,7 +42,8 @@ pub use timeline::{Health, Save, Timeline};
 
 /// The parts of a [`Replayed`].
 pub mod replayed {
-    pub use ckpt_audit_replay::{Fault, Fix, Magnitude, Phase, Run, Step, Verdict};
+    pub use crate::replay::CapturedStep;
+    pub use ckpt_audit_replay::{Agreement, Fault, Fix, Magnitude, Phase, Run, Step, Verdict};
 }
 
 use std::path::PathBuf;

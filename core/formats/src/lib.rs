@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod blob;
+pub mod captured;
 mod checkpoint;
 mod elements;
 mod fault;

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod advice;
+mod captured;
 mod frameworks;
 mod keys;
 mod layer;
@@ -67,7 +68,9 @@ impl Given {
 
     /// The recipe for one checkpoint, whose files may hold settings of their own.
     pub fn recipe_for(&self, files: &[&Checkpoint]) -> Recipe {
-        let saved::Saved { mut layer, is_training, has_adapter } = saved::read(files);
+        let mut saved = saved::read(files);
+        captured::cover(&mut saved, files);
+        let saved::Saved { mut layer, is_training, has_adapter } = saved;
         frameworks::assume_loading(&mut layer, &self.layer);
         frameworks::recognise_model(&mut layer, files);
         layer.cover_with(self.layer.clone());

@@ -5,7 +5,8 @@
 //!
 //! From the top down: `search` and `verdict` judge runs; `session` plans one; `trainer` takes its steps, with
 //! `losses` and `optimizers`; `network` drives one of the `models`, which are made of `ops` on a `tape`; and
-//! `kernel` does the elementwise arithmetic on any device.
+//! `kernel` does the elementwise arithmetic on any device. `recorded` redoes only the optimizer's step, from
+//! gradients that PyTorch made.
 
 #![forbid(unsafe_code)]
 #![deny(missing_docs)]
@@ -23,6 +24,7 @@ mod optimizers;
 mod parameters;
 mod precision;
 mod quantize;
+pub mod recorded;
 mod report;
 mod search;
 mod session;
@@ -42,7 +44,7 @@ pub use device::open_cuda;
 pub use error::{Error, Result};
 pub use memory::available_memory;
 pub use quantize::Quantization;
-pub use report::{Assignments, Fault, Fix, Magnitude, Number, Phase, Run, Search, Step, Verdict};
+pub use report::{Agreement, Assignments, Fault, Fix, Magnitude, Number, Phase, Run, Search, Step, Verdict};
 pub use subject::{Adapter, Marks, Progress, Row, SavedState, Sequence, Source, Stored, Subject, Trial, Weight};
 
 /// A model, and where and for how long to train it. Every run starts again from the saved weights.

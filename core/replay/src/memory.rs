@@ -8,6 +8,7 @@ use crate::batch::Tokens;
 use crate::models::Model;
 use crate::ops::SCORES_AT_ONCE;
 use crate::parameters::{BLOCK, Parameter};
+use crate::precision::Precision;
 use crate::settings::{Optimizer, Settings};
 use crate::{Error, Result};
 
@@ -96,12 +97,19 @@ fn moments(settings: &Settings) -> usize {
     if settings.optimizer == Optimizer::Sgd { usize::from(settings.momentum > 0.0) } else { 2 }
 }
 
+/// What PyTorch holds for one value that trains: itself, its gradient and its optimizer state.
+pub fn bytes_to_train(precision: Precision, settings: &Settings) -> usize {
+    match precision.dtype().size() {
+        2 if settings.master_weights => 2 * 2 + 4 * (1 + moments(settings)),
+        size => size * (2 + moments(settings)),
+    }
+}
+
 /// What PyTorch would hold for weights, gradients and optimizer state.
 pub fn training_bytes(model: &Model, settings: &Settings) -> u64 {
-    let each = |parameter: &Parameter| match (parameter.trains, parameter.precision.dtype().size()) {
-        (false, size) => size,
-        (true, 2) if settings.master_weights => 2 * 2 + 4 * (1 + moments(settings)),
-        (true, size) => size * (2 + moments(settings)),
+    let each = |parameter: &Parameter| match parameter.trains {
+        true => bytes_to_train(parameter.precision, settings),
+        false => parameter.precision.dtype().size(),
     };
     let bytes = |it: &Parameter| it.quantization.map_or(each(it) as f64, |kind| kind.bits() as f64 / 8.0);
     model.parameters.iter().map(|parameter| parameter.count() as f64 * bytes(parameter)).sum::<f64>() as u64

@@ -9,9 +9,21 @@ use serde::{Serialize, Serializer};
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Number(pub f64);
 
+impl Number {
+    /// A figure that was not measured, written as `null`. It is a NaN that no arithmetic makes.
+    pub const UNKNOWN: Self = Self(f64::from_bits(0x7ff8_0000_0000_07a2));
+
+    /// The figure, if it was measured.
+    pub fn known(self) -> Option<f64> {
+        Some(self.0).filter(|number| number.to_bits() != Self::UNKNOWN.0.to_bits())
+    }
+}
+
 impl Serialize for Number {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if self.0.is_finite() {
+        if self.known().is_none() {
+            serializer.serialize_none()
+        } else if self.0.is_finite() {
             serializer.serialize_f64(self.0)
         } else {
             serializer.serialize_str(&self.0.to_string().to_lowercase())
@@ -222,6 +234,21 @@ pub struct Fix {
     /// The run itself.
     #[serde(flatten)]
     pub run: Run,
+}
+
+/// How a replayed update compares with the one that PyTorch made.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Agreement {
+    /// How many weights were kept from after PyTorch's update: the first of each tensor.
+    pub compared: u64,
+    /// How many of them replay gives exactly, NaN and infinity included.
+    pub identical: u64,
+    /// How many it gives exactly or within the rounding of their dtype.
+    pub matching: u64,
+    /// How many of all the updated weights PyTorch left NaN or infinite.
+    pub non_finite_recorded: u64,
+    /// The same for replay.
+    pub non_finite_replayed: u64,
 }
 
 /// The fixes that were tried for a failed run.

@@ -27,10 +27,7 @@ impl Replay<'_> {
         let mut candidates: Vec<(u64, Assignments, Recipe)> = Vec::new();
         for change in suggested.iter().cloned().chain(own) {
             let change = trimmed(change, &settings, run);
-            let is_same = |other: &Assignments| {
-                other.0.len() == change.0.len() && other.0.iter().all(|entry| change.0.contains(entry))
-            };
-            if change.0.is_empty() || candidates.iter().any(|(_, other, _)| is_same(other)) {
+            if change.0.is_empty() || candidates.iter().any(|(_, other, _)| is_same(&change, other)) {
                 continue;
             } else if UPSTREAM.iter().any(|key| !change.get(key).is_null()) {
                 search.untried.push((change, "it changes how rows are tokenized; try it with --fix".to_owned()));
@@ -61,6 +58,10 @@ impl Replay<'_> {
     }
 }
 
+pub(crate) fn is_same(one: &Assignments, other: &Assignments) -> bool {
+    one.0.len() == other.0.len() && one.0.iter().all(|entry| other.0.contains(entry))
+}
+
 fn change(words: &[(&str, &str)]) -> Assignments {
     words.iter().map(|&(key, word)| (key, word.parse::<bool>().map_or(word.into(), Value::Bool))).collect()
 }
@@ -76,7 +77,7 @@ fn for_loss(settings: &Settings) -> Vec<Assignments> {
     }
 }
 
-fn for_precision(settings: &Settings, run: &Run, phase: Phase, has_adapter: bool) -> Vec<Assignments> {
+pub(crate) fn for_precision(settings: &Settings, run: &Run, phase: Phase, has_adapter: bool) -> Vec<Assignments> {
     let is = |key, word| run.settings.get(key).as_str() == Some(word);
     let (half_model, half_autocast) = (is("dtype", "float16"), is("autocast", "float16"));
     let is_float32 = is("dtype", "float32") && is("trainable_dtype", "float32") && is("autocast", "none");
@@ -111,7 +112,7 @@ fn for_precision(settings: &Settings, run: &Run, phase: Phase, has_adapter: bool
 }
 
 /// The change without what it leaves as it is.
-fn trimmed(mut change: Assignments, settings: &Settings, run: &Run) -> Assignments {
+pub(crate) fn trimmed(mut change: Assignments, settings: &Settings, run: &Run) -> Assignments {
     change.0.retain(|(key, value)| run.settings.get(key) != value);
     // Unless it was set apart, the dtype of a full fine-tune's trainable weights follows the model's.
     let is_full = run.trainable_tensors == run.tensors;

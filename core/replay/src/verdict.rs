@@ -1,5 +1,6 @@
 //! Judges a fix by comparing the update that it makes with the one that float32 makes.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use candle_core::Tensor;
@@ -19,7 +20,7 @@ const MOST_LOST: f64 = 0.01;
 /// How each trainable parameter has moved, with the group that it is judged in.
 pub struct Update(Vec<(&'static str, Tensor)>);
 
-formula! { Difference {} (now, before) -> 1 { [now - before] } }
+formula! { pub Difference {} (now, before) -> 1 { [now - before] } }
 formula! {
     /// Magnified, since the square of a small update would underflow.
     Products {} (a, b) -> 3 {
@@ -29,10 +30,10 @@ formula! {
 }
 
 #[derive(Clone, Copy)]
-struct Comparison {
+pub struct Comparison {
     group: &'static str,
-    ratio: f64,
-    cosine: f64,
+    pub ratio: f64,
+    pub cosine: f64,
 }
 
 impl Comparison {
@@ -56,12 +57,31 @@ impl Update {
         Ok(Self(moves.collect::<Result<_>>()?))
     }
 
-    /// The worst group, or `None` when the reference does not move one of them.
     fn compare(&self, reference: &Self) -> Result<Option<Comparison>> {
-        let mut groups = std::collections::BTreeMap::<_, [f64; 3]>::new();
-        let sums = self.0.iter().zip(&reference.0).map(|((_, own), (_, wanted))| Products {}.sum([own, wanted]));
-        for ((group, _), sums) in self.0.iter().zip(Later::get_all(sums.collect::<candle_core::Result<Vec<_>>>()?)?) {
-            groups.entry(*group).or_default().iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
+        let mut sums = Sums::default();
+        for ((group, own), (_, wanted)) in self.0.iter().zip(&reference.0) {
+            sums.add(group, own, wanted)?;
+        }
+        sums.worst()
+    }
+}
+
+/// Two updates' sums of squares and of products, each with its group.
+#[derive(Default)]
+pub struct Sums(Vec<(&'static str, Later<3>)>);
+
+impl Sums {
+    pub fn add(&mut self, group: &'static str, own: &Tensor, wanted: &Tensor) -> Result<()> {
+        self.0.push((group, Products {}.sum([own, wanted])?));
+        Ok(())
+    }
+
+    /// The worst group, or `None` when the reference does not move one of them.
+    pub fn worst(self) -> Result<Option<Comparison>> {
+        let (names, sums): (Vec<_>, Vec<_>) = self.0.into_iter().unzip();
+        let mut groups = BTreeMap::<_, [f64; 3]>::new();
+        for (group, sums) in names.into_iter().zip(Later::get_all(sums)?) {
+            groups.entry(group).or_default().iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
         }
         let compared = groups.into_iter().map(|(group, [own, wanted, shared])| {
             let cosine = if own > 0.0 { shared / (own * wanted).sqrt() } else { 0.0 };
@@ -104,7 +124,8 @@ impl<'a> Judge<'a> {
                     (Some(update), Some(wanted)) if learns => update.compare(wanted)?,
                     _ => None,
                 };
-                let (verdict, reason) = decide(&outcome.all_steps, comparison, &reference.run);
+                let (verdict, reason) =
+                    decide(&outcome.all_steps, comparison, reference.run.first_non_finite.is_none());
                 (verdict, reason, comparison)
             }
         };
@@ -135,13 +156,13 @@ impl<'a> Judge<'a> {
     }
 }
 
-fn decide(steps: &[Step], comparison: Option<Comparison>, reference: &Run) -> (Verdict, String) {
+pub fn decide(steps: &[Step], comparison: Option<Comparison>, is_reference_finite: bool) -> (Verdict, String) {
     let worst = |share: fn(&Step) -> f64| steps.iter().map(share).fold(0.0, f64::max);
     let (rounded_away, lost) = (worst(|step| step.updates_rounded_away), worst(|step| step.second_moments_lost));
     let Some(Comparison { group, ratio, cosine }) = comparison else {
-        let reason = match reference.first_non_finite {
-            Some(_) => "float32 itself is not finite, so nothing can be confirmed",
-            None => "nothing is learnt even in float32, so nothing can be confirmed",
+        let reason = match is_reference_finite {
+            false => "float32 itself is not finite, so nothing can be confirmed",
+            true => "nothing is learnt even in float32, so nothing can be confirmed",
         };
         return (Verdict::Drifts, reason.to_owned());
     };

@@ -7,8 +7,8 @@ pub const RULE: Rule = Rule::new(
     "float-index",
     "Ids are stored as non-integers",
     "Merging or casting a whole state dict also turns position_ids into floats. Loading truncates them, so 40.99999 \
-     becomes 40 and a token gets its neighbour's position. The rule fires when an id has a fraction, or is larger \
-     than its dtype can count exactly.\n\n\
+     becomes 40 and a token gets its neighbour's position. It is a warning when an id has a fraction, or is \
+     larger than its dtype can count exactly. Whole ids in a float tensor are healthy.\n\n\
      Restore the tensor from the original model, and leave integer tensors out of merges and casts.",
 );
 
@@ -16,6 +16,9 @@ pub fn check(run: &Run, _: &Trainables, report: &mut Report) -> Result<()> {
     let is_ids = |name: &str| {
         ["position_ids", "token_type_ids", "input_ids", "relative_position_index"].iter().any(|end| name.ends_with(end))
     };
+    if !run.tensors().iter().any(|tensor| is_ids(&tensor.name)) {
+        report.inapplicable(&RULE, "no tensor of ids");
+    }
     let (mut wrong, mut example) = (Vec::new(), None);
     for tensor in run.tensors().iter().filter(|t| t.dtype.is_float() && t.stats.is_some() && is_ids(&t.name)) {
         let exact_up_to = match tensor.dtype {

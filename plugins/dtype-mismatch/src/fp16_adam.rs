@@ -12,11 +12,14 @@ pub const RULE: Rule = Rule::new(
      It is an error when eps rounds to 0, or the saved state is damaged already. With a larger eps or a fused kernel \
      it is a warning: the loss stays finite, but the second moment is still lost, and updates are many times too \
      large. It is also a warning when no optimizer was named, and a note when nothing says that the model will be \
-     trained, or what it is loaded as.\n\n\
+     trained, or what it is loaded as. A frozen float16 model under a float32 adapter is healthy, and so are float16 \
+     weights with master copies or under another optimizer.\n\n\
      Keep what trains in float32 and compute under autocast, or use a trainer that keeps master weights. Raising eps \
      is no cure.",
 );
 
+const OBSERVE: &str = "to see the real dtypes, add `import ckpt_audit` and wrap one step in \
+                       `with ckpt_audit.capture(model, optimizer, \"step/\"):`, then run `audit step/`";
 /// Half of the least positive float16.
 const ROUNDS_TO_ZERO: f64 = 1.0 / (1 << 25) as f64;
 
@@ -24,6 +27,11 @@ pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<
     let recipe = run.recipe();
     let half: Vec<_> = trainables.all.iter().filter(|trainable| trainable.dtype == Dtype::F16).collect();
     let optimizer = recipe.value("optimizer").as_str().unwrap_or("adamw");
+    if !recipe.training {
+        report.inapplicable(&RULE, "no training settings");
+    } else if trainables.all.is_empty() {
+        report.inapplicable(&RULE, "no trainable weights");
+    }
     if recipe.flag("master_weights") || !matches!(optimizer, "adamw" | "adam" | "nadam" | "radam" | "adamax") {
         return Ok(());
     }
@@ -31,11 +39,11 @@ pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<
         (true, false) => report.add(trainables.cure(run, judge(run, &half, optimizer))),
         (false, false) => report.add(
             Finding::note(&RULE, format!("{} stored as float16, which Adam would turn to NaN in one step", count(half.len(), "weight")))
-                .fix("nothing, for inference; to check a training run, give its --config, or --set optimizer=adamw --set dtype=DTYPE"),
+                .fix(format!("nothing, for inference; to check a training run, give its --config, or --set optimizer=adamw --set dtype=DTYPE; {OBSERVE}")),
         ),
-        (true, true) if !trainables.is_adapter && trainables.all.first().is_some_and(|t| t.moments.is_empty() && t.set_by.is_none()) => report.add(
+        (true, true) if !trainables.is_adapter && !trainables::is_captured(run) && trainables.all.first().is_some_and(|t| t.moments.is_empty() && t.set_by.is_none()) => report.add(
             Finding::note(&RULE, format!("nothing says what the model is loaded as, so it is taken as stored ({})", trainables.all[0].dtype))
-                .fix("if the script calls .half() or loads in float16, add --set dtype=float16"),
+                .fix(format!("if the script calls .half() or loads in float16, add --set dtype=float16; {OBSERVE}")),
         ),
         _ => {}
     }

@@ -1,13 +1,14 @@
 use ckpt_audit_sdk::text::{fold_names, number};
 use ckpt_audit_sdk::{Dtype, Finding, Report, Result, Role, Rule, Run, Tensor};
 
-use crate::trainables::{Trainables, is_lora};
+use crate::trainables::{Trainables, cast_by, is_lora};
 
 pub const RULE: Rule = Rule::new(
     "fp16-overflow",
     "A value beyond 65504 that the recipe casts to float16",
     "65504 is the largest float16, and anything beyond it becomes infinity. Loading the model as float16 casts every \
      weight and running statistic; float16 autocast casts the matrices.\n\n\
+     This is an error. Such values are healthy in a model that stays in float32 or bfloat16, and in masks.\n\n\
      Use bfloat16, which has float32's range.",
 );
 
@@ -16,9 +17,11 @@ const LARGEST: f64 = 65504.0;
 pub fn check(run: &Run, _: &Trainables, report: &mut Report) -> Result<()> {
     let peak = |tensor: &Tensor| tensor.stats.map_or(0.0, |stats| stats.max_abs());
     let is_model_state = |t: &Tensor| t.dtype.is_float() && (t.role == Role::Weight || t.name.contains("running_"));
-    for key in
-        ["dtype", "trainable_dtype", "autocast"].into_iter().filter(|key| run.recipe().dtype(key) == Some(Dtype::F16))
-    {
+    let keys = ["dtype", "trainable_dtype", "autocast"];
+    if keys.iter().all(|key| run.recipe().get(key).is_none()) {
+        report.inapplicable(&RULE, "no setting names a dtype");
+    }
+    for key in keys.into_iter().filter(|key| cast_by(run, key) == Some(Dtype::F16)) {
         let is_cast = |tensor: &Tensor| match key {
             "dtype" => true,
             "trainable_dtype" => {

@@ -1,14 +1,15 @@
 use ckpt_audit_sdk::text::fold_names;
 use ckpt_audit_sdk::{Dtype, Finding, Report, Result, Role, Rule, Run, Tensor};
 
-use crate::trainables::{Trainables, weights};
+use crate::trainables::{Trainables, cast_by, weights};
 
 pub const RULE: Rule = Rule::new(
     "half-norm-in-quantized",
     "A quantized model is to be trained with float16 norms",
     "Loading in 8 or 4 bits leaves the norms, and the activations between layers, in float16. Large activations \
-     overflow there, which shows as a NaN loss, or during sampling as \"probability tensor contains inf, nan\". When \
-     an adapter trains and nothing says whether the model is quantized, this is a note.\n\n\
+     overflow there, which shows as a NaN loss, or during sampling as \"probability tensor contains inf, nan\".\n\n\
+     This is a warning, and a note when an adapter trains and nothing says whether the model is quantized. float32 \
+     and bfloat16 norms are healthy, and so is a quantized model that is not to be trained.\n\n\
      Call peft's prepare_model_for_kbit_training, which casts the norms to float32.",
 );
 
@@ -19,7 +20,12 @@ pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<
             && t.key().to_lowercase().split('.').any(|part| part.contains("norm") || part.starts_with("ln"))
     };
     let norms: Vec<_> =
-        weights(run).filter(|t| is_norm(t) && recipe.dtype("dtype").unwrap_or(t.dtype) == Dtype::F16).collect();
+        weights(run).filter(|t| is_norm(t) && cast_by(run, "dtype").unwrap_or(t.dtype) == Dtype::F16).collect();
+    if !recipe.training {
+        report.inapplicable(&RULE, "no training settings");
+    } else if !weights(run).any(is_norm) && !recipe.is("quantize", "none") {
+        report.inapplicable(&RULE, "no norms");
+    }
     if !recipe.training || norms.is_empty() || recipe.is("quantize", "none") {
         return Ok(());
     }

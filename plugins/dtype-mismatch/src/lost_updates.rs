@@ -1,5 +1,5 @@
 use ckpt_audit_sdk::text::percent;
-use ckpt_audit_sdk::{Dtype, Finding, Report, Result, Rule, Run, Value};
+use ckpt_audit_sdk::{Dtype, Finding, Report, Result, Rule, RuleOption, Run, Value};
 
 use crate::trainables::{self, Trainable, Trainables};
 
@@ -8,17 +8,28 @@ pub const RULE: Rule = Rule::new(
     "Updates are too small for half-precision weights to hold",
     "Adam moves each weight by about the learning rate. bfloat16 keeps 8 bits of a weight and float16 keeps 11, so a \
      step under half of the gap to the next value rounds away. The loss stays finite and barely falls.\n\n\
-     The rule fires when the peak rate is that small for more than half of the trainable weights, judged on a sample \
-     of each tensor. Tensors that are still all zero, such as a new adapter's B, are left out.\n\n\
+     It is a warning when the peak rate is that small for more than `share` of the trainable weights, judged on a \
+     sample of each tensor. Tensors that are still all zero, such as a new adapter's B, are left out. Half-precision \
+     weights that are frozen or have master copies are healthy, as are Kahan sums and stochastic rounding.\n\n\
      Keep what trains in float32 and compute under autocast, or use a trainer that keeps master weights.",
-);
+)
+.options(&[&SHARE]);
 
+const SHARE: RuleOption<f64> = RuleOption::new("share", "The share of trainable weights that may be stuck", 0.5);
 const SAMPLES: u64 = 1024;
 const PLACES: u64 = 4;
 
 pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<()> {
     let recipe = run.recipe();
     let half: Vec<_> = trainables.all.iter().filter(|trainable| trainable.dtype.is_half()).collect();
+    if recipe.is("optimizer", "adamw-compensated") {
+        report.inapplicable(&RULE, "the optimizer makes up for rounding");
+        return Ok(());
+    } else if !recipe.training {
+        report.inapplicable(&RULE, "no training settings");
+    } else if trainables.all.is_empty() {
+        report.inapplicable(&RULE, "no trainable weights");
+    }
     if !recipe.training || recipe.flag("master_weights") || half.is_empty() {
         return Ok(());
     }
@@ -40,7 +51,7 @@ pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<
     }
     if total == 0.0 {
         report.skip(&RULE, "no finite values of the trainable weights are at hand");
-    } else if stuck / total > 0.5 {
+    } else if stuck / total > run.option(&RULE, &SHARE) {
         let message = format!(
             "{}, with no float32 master copy. A step of the peak rate, {} ({}), rounds away for {} of the trainable weights, so they will not move",
             trainables::describe(run, &half),

@@ -9,7 +9,8 @@ pub const RULE: Rule = Rule::new(
     "odd-dtype",
     "A tensor's dtype differs from its siblings in other layers",
     "The same weight has one dtype in most layers and another in a few: a partial cast, or a merge of two checkpoints. \
-     It causes dtype errors in the forward pass, or a quiet loss of precision. Dtypes that differ by kind of tensor, \
+     It causes dtype errors in the forward pass, or a quiet loss of precision.\n\n\
+     This is a warning. Dtypes that differ by kind of tensor, \
      such as float32 norms or adapters in a half model, are healthy. Several last layers in float32 are a note, as \
      that is how a partly frozen model is trained.\n\n\
      Cast the odd tensors, or save the model again after one cast of the whole.",
@@ -31,6 +32,9 @@ pub fn check(run: &Run, _: &Trainables, report: &mut Report) -> Result<()> {
         }
     }
 
+    if siblings.values().all(|layers| layers.len() < 2) {
+        report.inapplicable(&RULE, "no weight recurs in several layers");
+    }
     let mut odd: BTreeMap<(Severity, Dtype, Dtype), Vec<&Tensor>> = BTreeMap::new();
     for mut layers in siblings.into_values() {
         layers.sort_by_key(|(layer, _)| *layer);

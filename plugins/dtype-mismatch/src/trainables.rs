@@ -1,6 +1,8 @@
 //! Which tensors will train, and in what dtype.
 
-use ckpt_audit_sdk::text::{count, fold_names};
+use std::collections::HashMap;
+
+use ckpt_audit_sdk::text::{self, count, fold_names};
 use ckpt_audit_sdk::{Dtype, Finding, Recipe, Role, Run, Source, Tensor};
 
 pub struct Trainable<'a> {
@@ -19,7 +21,18 @@ pub struct Trainables<'a> {
 }
 
 pub fn is_lora(tensor: &Tensor) -> bool {
-    tensor.key().contains("lora_") || tensor.key().contains("lora.")
+    text::is_lora(tensor.key())
+}
+
+/// Whether this is a captured step, whose tensors have the dtypes that they trained in.
+pub fn is_captured(run: &Run) -> bool {
+    run.file_named("captured-step.json").is_some()
+}
+
+/// The dtype that a setting casts tensors to. What was observed in a captured step only sums up their own.
+pub fn cast_by(run: &Run, key: &str) -> Option<Dtype> {
+    let is_observed = key != "autocast" && is_captured(run) && run.recipe().get(key)?.source <= Source::Checkpoint;
+    run.recipe().dtype(key).filter(|_| !is_observed)
 }
 
 /// The float weights of the model, with its base.
@@ -42,6 +55,17 @@ impl<'a> Trainables<'a> {
 
         let is_moment = |t: &&Tensor| matches!(t.role, Role::FirstMoment | Role::SecondMoment) && t.dtype.is_float();
         let moments: Vec<_> = run.subjects().filter(is_moment).collect();
+        if is_captured(run) {
+            let mut by_parameter = HashMap::<_, Vec<_>>::new();
+            moments.iter().for_each(|&moment| by_parameter.entry(moment.parameter).or_default().push(moment));
+            let of_weight = |weight: &'a Tensor| {
+                let (dtype, set_by) = deciding(is_lora(weight), Source::Config).unwrap_or((weight.dtype, None));
+                let moments = by_parameter.remove(&Some(weight.index)).unwrap_or_default();
+                Trainable { weight: Some(weight), moments, dtype, set_by }
+            };
+            let trained = own.into_iter().filter(|tensor| run.files()[tensor.file].name() == "weights.safetensors");
+            return Self { all: trained.map(of_weight).collect(), is_adapter: recipe.get("trainable_dtype").is_some() };
+        }
         if !moments.is_empty() {
             // PyTorch keeps moments in their parameter's dtype, so they show it even if the weights were cast on saving.
             let of_parameter = |moments: &[&'a Tensor]| {
@@ -55,10 +79,16 @@ impl<'a> Trainables<'a> {
         }
         if !has_adapter && recipe.get("lora_r").is_some() {
             let (dtype, set_by) = deciding(true, Source::Default).unwrap_or((Dtype::F32, None));
-            return Self {
-                all: vec![Trainable { weight: None, moments: Vec::new(), dtype, set_by }],
-                is_adapter: true,
+            let mut all = vec![Trainable { weight: None, moments: Vec::new(), dtype, set_by }];
+            let is_saved_whole = |weight: &&Tensor| {
+                let module = format!(".{}.", weight.key());
+                recipe.value("modules_to_save").items().iter().any(|name| module.contains(&format!(".{name}.")))
             };
+            all.extend(own.into_iter().filter(is_saved_whole).map(|weight| {
+                let (dtype, set_by) = deciding(false, Source::Default).unwrap_or((weight.dtype, None));
+                Trainable { weight: Some(weight), moments: Vec::new(), dtype, set_by }
+            }));
+            return Self { all, is_adapter: true };
         }
         let of_weight = |weight: &'a Tensor| {
             let (dtype, set_by) = deciding(has_adapter, Source::Default).unwrap_or((weight.dtype, None));
@@ -77,8 +107,12 @@ impl<'a> Trainables<'a> {
             finding = finding.change("trainable_dtype", "float32");
         }
         if self.is_adapter {
-            let is_float16 = |tensor: &Tensor| recipe.dtype("dtype").unwrap_or(tensor.dtype) == Dtype::F16;
+            let is_float16 = |tensor: &Tensor| cast_by(run, "dtype").unwrap_or(tensor.dtype) == Dtype::F16;
             let needs_scale = recipe.is("autocast", "float16") || weights(run).any(is_float16);
+            // PEFT casts an adapter's input, and a model's own code needs autocast to mix dtypes.
+            if is_captured(run) && recipe.is("autocast", "none") && run.file_named("adapter_config.json").is_none() {
+                finding = finding.change("autocast", if needs_scale { "float16" } else { "bfloat16" });
+            }
             if needs_scale && is_unscaled(recipe) { finding.change("loss_scale", "dynamic") } else { finding }
         } else if recipe.dtype("autocast").is_some() {
             finding.change("dtype", "float32")
@@ -94,7 +128,8 @@ pub fn is_unscaled(recipe: &Recipe) -> bool {
 
 /// `272 trainable tensors are float16 (train.sh:4, --torch_dtype)`.
 pub fn describe(run: &Run, some: &[&Trainable]) -> String {
-    let why = some[0].set_by.map_or("as stored".to_owned(), |key| run.recipe().cite(key));
+    let as_found = if is_captured(run) { "as captured" } else { "as stored" };
+    let why = some[0].set_by.map_or(as_found.to_owned(), |key| run.recipe().cite(key));
     match some {
         [Trainable { weight: None, moments, dtype, .. }] if moments.is_empty() => {
             format!("the new LoRA adapter will be {dtype} ({why})")

@@ -14,7 +14,9 @@ pub fn check(run: &Run, report: &mut Report) -> Result<()> {
     if run.subjects().next().is_some() {
         return Ok(());
     }
-    if files.clone().any(File::is_damaged) {
+    if run.file_named("captured-step.json").is_some() {
+        report.inapplicable(&RULE, "a captured step leaves out frozen weights");
+    } else if files.clone().any(File::is_damaged) {
         report.inapplicable(&RULE, "the files could not be read");
     } else if let Some(file) = files.next() {
         let fix = "check what the script saves: its state dict, or a filter on it, was empty";

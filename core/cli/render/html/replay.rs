@@ -36,7 +36,8 @@ pub fn section(replayed: &Replayed) -> Markup {
                 tr { th.figure { "step" } th.figure { "loss" } th.figure { "gradient norm" } th {} }
                 @for (index, step) in run.steps.iter().enumerate() {
                     tr {
-                        td.figure { (index) } td.figure { (loss(step.loss.0)) } td.figure { (number(step.grad_norm.0)) }
+                        td.figure { (index) } td.figure { (step.loss.known().map(loss).unwrap_or_default()) }
+                        td.figure { (step.grad_norm.known().map(number).unwrap_or_default()) }
                         td { (outcome(index, step, run.first_non_finite.as_ref())) }
                     }
                 }

@@ -23,6 +23,7 @@ pub(crate) struct Opened {
 
 /// Opens an input's checkpoints, and adds to its errors if it has none.
 pub(crate) fn open(input: &mut Input) -> Vec<Opened> {
+    let steps = crate::captured::take(input);
     let units = std::mem::take(&mut input.units);
     let opened: Vec<_> = units.into_iter().map(|unit| open_unit(unit, input)).collect();
     let has_weights = |unit: &Opened| {
@@ -31,6 +32,7 @@ pub(crate) fn open(input: &mut Input) -> Vec<Opened> {
     let has_substance = |unit: &Opened| unit.files.iter().any(|file| !file.tensors.is_empty() || file.is_damaged());
     let (mut models, mut rest): (Vec<_>, Vec<_>) =
         opened.into_iter().partition(|unit| has_weights(unit) && has_substance(unit));
+    models.extend(steps);
     if models.is_empty()
         && let Some(first) = rest.iter().position(has_weights)
     {

@@ -1,5 +1,6 @@
 //! Checks one checkpoint, then trains it for some steps and judges fixes.
 
+mod captured;
 mod dequantize;
 mod model;
 mod rows;
@@ -8,8 +9,9 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 
 use ckpt_audit_data::Dataset;
+use ckpt_audit_formats::captured::manifest;
 use ckpt_audit_recipe::advise;
-use ckpt_audit_replay::{Assignments, Error, Fix, Replay, Run, Trial, Verdict};
+use ckpt_audit_replay::{Assignments, Error, Fix, Replay, Run, Search, Trial, Verdict};
 use ckpt_audit_sdk::text::count;
 use serde::Serialize;
 
@@ -19,11 +21,15 @@ use crate::figures::Gallery;
 use crate::single::the_checkpoint;
 use crate::subject::Subject;
 use crate::{Assignment, Plugins, Progress, Report, Request};
+pub use captured::CapturedStep;
 use model::Model;
 pub use rows::RowChoice;
 
 /// Settings that decide how a row becomes tokens, so that a fix to one needs the data read again.
 const TOKENIZING: [&str; 2] = ["supervise", "loss"];
+
+const CAPTURE: &str = "For any PyTorch model, add `import ckpt_audit` and wrap one step in \
+                       `with ckpt_audit.capture(model, optimizer, \"step/\"):`, then run `audit replay step/`";
 
 #[derive(Clone, Debug)]
 pub struct ReplayOptions {
@@ -41,6 +47,8 @@ pub struct Replayed {
     pub untried: Vec<Untried>,
     /// How many rows the data has. A run lists those that it used.
     pub total_rows: u64,
+    /// `None` unless it is a captured step.
+    pub captured: Option<CapturedStep>,
     /// Whether the fix was asked about, and not searched for.
     #[serde(skip)]
     is_fix_given: bool,
@@ -56,6 +64,16 @@ pub struct Untried {
 }
 
 impl Replayed {
+    /// The changes that the findings suggest.
+    fn suggested(&self) -> Vec<Assignments> {
+        self.report.findings.iter().map(|finding| Assignments(finding.change.0.entries().to_vec())).collect()
+    }
+
+    fn take(&mut self, search: Search) {
+        self.fixes = search.fixes;
+        self.untried = search.untried.into_iter().map(|(change, reason)| Untried { change, reason }).collect();
+    }
+
     /// Whether the fix that was asked about is confirmed or, with none, the run stayed finite.
     pub fn has_passed(&self) -> bool {
         match self.is_fix_given {
@@ -72,18 +90,20 @@ pub fn replay(
     plugins: &Plugins,
     progress: &dyn Progress,
 ) -> Result<Replayed, String> {
-    let data = request.data.as_deref().ok_or("replay needs rows to train on; add --data FILE")?;
     let place = request.device.for_replay()?;
     let mut auditor = Auditor::new(request, plugins, progress)?;
     let (opened, unread) = the_checkpoint(request.paths.first().ok_or("give the checkpoint to replay")?)?;
     unread.into_iter().for_each(|skipped| auditor.report.skip(skipped));
+    if request.data.is_none() && manifest(&opened.files).is_none() {
+        return Err(format!("replay needs rows to train on; add --data FILE. {CAPTURE}"));
+    }
     let subject = auditor.prepare(opened)?;
     auditor.run_plugins(&subject);
 
     let mut replayed =
         Replayed { report: auditor.finish(), is_fix_given: !options.fix.is_empty(), ..Replayed::default() };
     replayed.report.device.clone_from(&place.name);
-    let job = Job { subject: &subject, data, options, place: &place, progress };
+    let job = Job { subject: &subject, data: request.data.as_deref(), options, place: &place, progress };
     if let Err(error) = job.run(&mut replayed) {
         replayed.report.fail(error);
     }
@@ -95,7 +115,7 @@ pub fn replay(
 
 struct Job<'a> {
     subject: &'a Subject,
-    data: &'a Path,
+    data: Option<&'a Path>,
     options: &'a ReplayOptions,
     place: &'a Place,
     progress: &'a dyn Progress,
@@ -103,10 +123,28 @@ struct Job<'a> {
 
 impl Job<'_> {
     fn run(&self, replayed: &mut Replayed) -> Result<(), String> {
+        match (manifest(self.subject.files()), self.data) {
+            (Some(manifest), _) => self.run_captured(&manifest.metadata, replayed),
+            (None, data) => self.run_model(data.ok_or("replay needs --data")?, replayed),
+        }?;
+        for fix in replayed.fixes.iter_mut().filter(|fix| fix.verdict == Verdict::Confirmed) {
+            fix.how_to_apply = advise(&self.subject.tables.recipe, &fix.change.0);
+        }
+        Ok(())
+    }
+
+    fn change(&self) -> Assignments {
+        self.options.fix.iter().map(|it| (it.key.clone(), it.value.clone())).collect()
+    }
+
+    fn run_model(&self, data: &Path, replayed: &mut Replayed) -> Result<(), String> {
         let Self { subject, options, .. } = *self;
-        let model = Model::new(subject)?;
+        let has_config = subject.files().any(|file| file.name() == "config.json" || file.is_damaged());
+        let model =
+            Model::new(subject).map_err(|error| if has_config { error } else { format!("{error}. {CAPTURE}") })?;
+        let suggested = replayed.suggested();
         let recipe = &subject.tables.recipe;
-        let change: Assignments = options.fix.iter().map(|it| (it.key.clone(), it.value.clone())).collect();
+        let change = self.change();
         let fixed_recipe = change.applied_to(recipe);
         let wanted = rows::Wanted::new(options, [recipe, &fixed_recipe]);
         let rows = wanted.read(subject.data.as_ref().ok_or("replay needs --data")?, self.progress)?;
@@ -120,7 +158,7 @@ impl Job<'_> {
             memory: self.place.memory(),
             progress: &|at| self.progress.stage(&format!("{}: {}", at.run, at.task), at.done as u64, at.total as u64),
         };
-        let explain = |error| self.explain(&model, error);
+        let explain = |error| self.explain(&model, data, error);
         let trial = Trial { recipe, rows: &rows.kept, pad: subject.tables.data.as_ref().and_then(|data| data.pad) };
         let baseline = replayed.baseline.insert(replay.baseline(trial).map_err(explain)?);
         baseline.notes.extend(model.notes.iter().cloned());
@@ -132,33 +170,26 @@ impl Job<'_> {
         }
 
         if change.0.is_empty() {
-            let changes =
-                replayed.report.findings.iter().map(|finding| Assignments(finding.change.0.entries().to_vec()));
-            let search = replay.search(trial, baseline, &changes.collect::<Vec<_>>()).map_err(explain)?;
-            replayed.fixes = search.fixes;
-            replayed.untried = search.untried.into_iter().map(|(change, reason)| Untried { change, reason }).collect();
+            let search = replay.search(trial, baseline, &suggested).map_err(explain)?;
+            replayed.take(search);
         } else {
             let mut reread = None;
             if TOKENIZING.iter().any(|key| !change.get(key).is_null()) {
-                let data =
-                    Dataset::open(self.data, &subject.folders, &fixed_recipe).map_err(|error| error.to_string())?;
+                let data = Dataset::open(data, &subject.folders, &fixed_recipe).map_err(|error| error.to_string())?;
                 reread = Some(wanted.read(&data, self.progress)?);
             }
             let fixed = Trial { recipe: &fixed_recipe, rows: &reread.as_ref().unwrap_or(&rows).kept, ..trial };
             replayed.fixes.push(replay.judge(trial, baseline, fixed, change).map_err(explain)?);
         }
-        for fix in replayed.fixes.iter_mut().filter(|fix| fix.verdict == Verdict::Confirmed) {
-            fix.how_to_apply = advise(recipe, &fix.change.0);
-        }
         Ok(())
     }
 
     /// The error, after the name of the file at fault.
-    fn explain(&self, model: &Model, error: Error) -> String {
+    fn explain(&self, model: &Model, data: &Path, error: Error) -> String {
         let path = match error {
-            Error::Config(_) => model.config_path,
+            Error::Config(_) => return format!("{}: {error}. {CAPTURE}", model.config_path.display()),
             Error::Weights(_) => model.weights_path,
-            Error::Data(_) => self.data,
+            Error::Data(_) => data,
             Error::Adapter(_) | Error::Memory(_) | Error::Device(_) => &self.subject.label,
             Error::Setting(_) | Error::Read(_) => return error.to_string(),
         };

@@ -54,7 +54,7 @@ const NEGLIGIBLE: f32 = 1e-15;
 
 /// Takes step number `step`, counted from 1, on `[weight, first moment, second moment, gradient]`.
 pub fn step(settings: &Settings, group: Group, step: u64, prepare: Prepare, tensors: [&Tensor; 4]) -> Result<Counting> {
-    let (Group { lr, decay }, eps, (beta1, beta2)) = (group, settings.eps, settings.betas);
+    let (Group { lr, decay, .. }, eps, (beta1, beta2)) = (group, settings.eps, settings.betas);
     let (l2, shrink) = if settings.optimizer == Optimizer::AdamW { (0.0, 1.0 - lr * decay) } else { (decay, 1.0) };
     let adam = Adam {
         prepare,

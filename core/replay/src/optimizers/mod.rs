@@ -17,9 +17,9 @@ use crate::{Phase, Result, SavedState, Step};
 /// What happens to a gradient between the backward pass and the optimizer.
 #[derive(Clone, Copy)]
 pub struct Prepare {
-    unscale: f32,
-    clip: f32,
-    precision: Precision,
+    pub unscale: f32,
+    pub clip: f32,
+    pub precision: Precision,
 }
 
 impl Prepare {
@@ -29,24 +29,25 @@ impl Prepare {
     }
 }
 
-formula! { PreparedSquare { prepare: Prepare } (gradient) -> 1 {
+formula! { pub PreparedSquare { prepare: Prepare } (gradient) -> 1 {
     let gradient = prepare.apply(gradient);
     [gradient * gradient]
 } }
 
 /// How many of one parameter's elements met each fate.
-struct Counts {
-    updates: f64,
-    rounded_away: f64,
-    bad_weights: f64,
-    bad_state: f64,
+#[derive(Clone, Copy, Default)]
+pub struct Counts {
+    pub updates: f64,
+    pub rounded_away: f64,
+    pub bad_weights: f64,
+    pub bad_state: f64,
     zero_denominators: f64,
     with_momentum: f64,
     second_lost: f64,
 }
 
 /// The fields of [`Counts`] in order, as an optimizer's formula sums them.
-type Counting = Later<7>;
+pub type Counting = Later<7>;
 
 impl From<[f64; 7]> for Counts {
     fn from(sums: [f64; 7]) -> Self {
@@ -58,11 +59,57 @@ impl From<[f64; 7]> for Counts {
 /// A parameter that has been updated, with its gradient and its new state.
 type Stepped = (ParameterId, Tensor, State);
 
+impl std::ops::AddAssign for Counts {
+    fn add_assign(&mut self, more: Self) {
+        self.updates += more.updates;
+        self.rounded_away += more.rounded_away;
+        self.bad_weights += more.bad_weights;
+        self.bad_state += more.bad_state;
+        self.zero_denominators += more.zero_denominators;
+        self.with_momentum += more.with_momentum;
+        self.second_lost += more.second_lost;
+    }
+}
+
+impl Counts {
+    pub fn second_moments_lost(&self) -> f64 {
+        Tally { hit: self.second_lost, of: self.with_momentum }.share()
+    }
+
+    /// Why the update of a parameter with `elements` values was not finite, when its state was before.
+    pub fn explain(&self, elements: f64, eps: f64, precision: Precision) -> String {
+        let (share, dtype) = (|count: f64| percent(count / elements), precision.name());
+        if self.zero_denominators > 0.0 {
+            let (share, eps) = (share(self.zero_denominators), text::number(eps));
+            format!("{share} of its updates divide by zero: their second moment and eps = {eps} are both 0 in {dtype}")
+        } else if self.bad_state > 0.0 {
+            format!("{} of its optimizer state overflowed {dtype}", share(self.bad_state))
+        } else {
+            format!("the update made {} of it NaN or infinite in {dtype}", share(self.bad_weights))
+        }
+    }
+}
+
 /// What may differ from one parameter group to the next.
 #[derive(Clone, Copy)]
 pub struct Group {
-    lr: f64,
-    decay: f64,
+    pub lr: f64,
+    pub decay: f64,
+    pub nesterov: bool,
+}
+
+/// Takes step number `step`, counted from 1, in place. There is one moment for SGD, and two for Adam.
+pub fn update(
+    (settings, group): (&Settings, Group),
+    step: u64,
+    prepare: Prepare,
+    [weight, gradient]: [&Tensor; 2],
+    moments: &[Tensor],
+) -> Result<Counting> {
+    match moments {
+        [first, second] => adam::step(settings, group, step, prepare, [weight, first, second, gradient]),
+        _ => sgd::step(settings, group, prepare, [weight, &moments[0], gradient]),
+    }
 }
 
 struct State {
@@ -109,8 +156,7 @@ impl<'a> Stepper<'a> {
             for (stepped, counts) in stepped.into_iter().zip(Later::get_all(counts)?.into_iter().map(Counts::from)) {
                 rounded_away.add(counts.rounded_away, counts.updates);
                 non_finite.add(counts.bad_weights, parameters.list[stepped.0].count() as f64);
-                let lost = Tally { hit: counts.second_lost, of: counts.with_momentum }.share();
-                step.second_moments_lost = step.second_moments_lost.max(lost);
+                step.second_moments_lost = step.second_moments_lost.max(counts.second_moments_lost());
                 stepper.finish(stepped, &counts, watch)?;
             }
             Ok(())
@@ -122,12 +168,7 @@ impl<'a> Stepper<'a> {
             let mut state = self.states[id].take().map_or_else(|| self.first_state(id), Ok)?;
             state.steps += 1;
             let group = self.group(parameter);
-            let counts = match state.moments.as_slice() {
-                [first, second] => {
-                    adam::step(settings, group, state.steps, prepare, [weight, first, second, &gradient])
-                }
-                moments => sgd::step(settings, group, prepare, [weight, &moments[0], &gradient]),
-            }?;
+            let counts = update((settings, group), state.steps, prepare, [weight, &gradient], &state.moments)?;
             // On the CPU the counts are there at once, and the gradient can be freed. A GPU is waited for only once.
             let is_known = counts.is_known();
             stepped.push(((id, gradient, state), counts));
@@ -172,6 +213,7 @@ impl<'a> Stepper<'a> {
         Group {
             lr: self.settings.lr * parameter.saved.rate_share.unwrap_or(1.0),
             decay: if parameter.saved.decays.unwrap_or(!spared) { self.settings.weight_decay } else { 0.0 },
+            nesterov: false,
         }
     }
 
@@ -186,20 +228,16 @@ impl<'a> Stepper<'a> {
     }
 
     fn explain(&self, id: ParameterId, counts: &Counts) -> Result<String> {
-        let share = |count: f64| percent(count / self.parameters.list[id].count() as f64);
-        let dtype = self.parameters.optimizer_precision(id).name();
+        let precision = self.parameters.optimizer_precision(id);
         for moment in self.first_state(id)?.moments {
             if !kernel::peak(&moment)?.is_finite() {
-                return Ok(format!("its saved optimizer state is already NaN or infinite in {dtype}"));
+                return Ok(state_was_bad(precision));
             }
         }
-        Ok(if counts.zero_denominators > 0.0 {
-            let (share, eps) = (share(counts.zero_denominators), text::number(self.settings.eps));
-            format!("{share} of its updates divide by zero: their second moment and eps = {eps} are both 0 in {dtype}")
-        } else if counts.bad_state > 0.0 {
-            format!("{} of its optimizer state overflowed {dtype}", share(counts.bad_state))
-        } else {
-            format!("the update made {} of it NaN or infinite in {dtype}", share(counts.bad_weights))
-        })
+        Ok(counts.explain(self.parameters.list[id].count() as f64, self.settings.eps, precision))
     }
+}
+
+pub fn state_was_bad(precision: Precision) -> String {
+    format!("its saved optimizer state is already NaN or infinite in {}", precision.name())
 }

@@ -9,10 +9,10 @@ use crate::precision::Precision;
 use crate::settings::Settings;
 
 formula! {
-    Sgd { prepare: Prepare, between: Precision, decay: f32, momentum: f32, lr: f32 } (weight, velocity, gradient) -> 6 {
+    Sgd { prepare: Prepare, between: Precision, decay: f32, momentum: f32, nesterov: bool, lr: f32 } (weight, velocity, gradient) -> 6 {
         let gradient = (prepare.apply(gradient) + weight * decay).round(between);
         let velocity = ((velocity * momentum).round(between) + gradient).round(between);
-        let update = velocity * lr;
+        let update = if nesterov { (gradient + velocity * momentum).round(between) } else { velocity } * lr;
         let (updated, velocity) = ((weight - update).round(prepare.precision), velocity.round(prepare.precision));
         let has_update = update.is_non_zero();
         [updated, velocity, has_update, has_update * updated.equals(weight), updated.is_non_finite(), velocity.is_non_finite()]
@@ -22,7 +22,7 @@ formula! {
 /// Takes a step on `[weight, momentum buffer, gradient]`.
 pub fn step(settings: &Settings, group: Group, prepare: Prepare, tensors: [&Tensor; 3]) -> Result<Counting> {
     let between = if settings.fused { Precision::F32 } else { prepare.precision };
-    let sgd =
-        Sgd { prepare, between, decay: group.decay as f32, momentum: settings.momentum as f32, lr: group.lr as f32 };
+    let (Group { lr, decay, nesterov }, momentum) = (group, settings.momentum as f32);
+    let sgd = Sgd { prepare, between, decay: decay as f32, momentum, nesterov, lr: lr as f32 };
     Ok(sgd.update::<2>(tensors)?.after(2))
 }

@@ -1,0 +1,30 @@
+//! Captured steps among the inputs. Each is one checkpoint, whatever the names of its files suggest.
+
+use std::path::{Path, PathBuf};
+
+use ckpt_audit_formats::captured::{self, MANIFEST, ROWS};
+
+use crate::discover::Input;
+use crate::load::Opened;
+
+/// Opens the input's captured steps, and takes their files out of it. One file named alone is read as itself.
+pub(crate) fn take(input: &mut Input) -> Vec<Opened> {
+    let is_lone_file = input.units.len() == 1 && input.path.is_file() && !input.path.ends_with(MANIFEST);
+    let mut folders: Vec<PathBuf> = Vec::new();
+    input.units.retain(|unit| {
+        let is_captured = !is_lone_file && unit.folder.join(MANIFEST).is_file();
+        folders.extend((is_captured && !folders.contains(&unit.folder)).then(|| unit.folder.clone()));
+        !is_captured
+    });
+    let open = |folder: PathBuf| {
+        let label = if folder == Path::new("") { ".".into() } else { folder.clone() };
+        Opened { label, files: captured::open(&folder), folder, ..Opened::default() }
+    };
+    folders.into_iter().map(open).collect()
+}
+
+/// The step's batch as a data file, if it had token ids and labels.
+pub(crate) fn rows_of(opened: &Opened) -> Option<PathBuf> {
+    let manifest = captured::manifest(&opened.files)?;
+    Some(opened.folder.join(ROWS)).filter(|path| captured::lists(&manifest.metadata, ROWS) && path.exists())
+}
