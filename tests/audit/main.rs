@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod captured;
 mod command_line;
 #[cfg(all(target_os = "linux", not(feature = "cuda")))]
 mod cuda;

@@ -1,4 +1,4 @@
-use ckpt_audit_sdk::text::count;
+use ckpt_audit_sdk::text::{count, is_lora};
 use ckpt_audit_sdk::{Finding, Report, Result, Rule, Run, Tensor, Value};
 
 use crate::adapter::{Adapter, Module, names};
@@ -48,7 +48,13 @@ fn is_at_start(run: &Run) -> bool {
         .subjects()
         .filter(|t| t.position.is_some() && t.key() == "step")
         .map(|t| run.number(&Value::Tensor(t.index)));
-    match recorded.chain(of_optimizer).flatten().reduce(f64::max) {
+    let step = recorded.chain(of_optimizer).flatten().reduce(f64::max);
+    if run.file_named("captured-step.json").is_some() {
+        // A captured step shows whether the optimizer holds the adapter at all.
+        let trains = run.subjects().any(|t| is_lora(t.key()) && run.files()[t.file].name() == "weights.safetensors");
+        return !run.recipe().training || trains && step.is_none_or(|step| step <= 1.0);
+    }
+    match step {
         Some(0.0) => true,
         // A warm-up's first rate is 0.
         Some(1.0) => {

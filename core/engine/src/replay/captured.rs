@@ -128,7 +128,7 @@ impl Job<'_> {
         }
         for fix in &mut replayed.fixes {
             let untested: Vec<_> = fix.change.0.iter().map(|(key, _)| key).filter(|key| !is_replayed(key)).collect();
-            let note = format!("the verdict does not cover {}, which acts before the optimizer", list(&untested, 8));
+            let note = format!("the verdict does not cover what acts before the optimizer: {}", list(&untested, 8));
             fix.run.notes.extend((!untested.is_empty()).then_some(note));
         }
         Ok(())

@@ -78,6 +78,10 @@ impl Check for EosNeverSupervised {
             None if self.is_present => {
                 found(Severity::Warning, "it is always masked").fix("keep the label of the end token after each answer")
             }
+            // One batch of truncated rows says little of the data.
+            None if setup.run.file_named("captured-step.json").is_some() && path.ends_with("rows.jsonl") => {
+                found(Severity::Note, "no row has it").fix("check the whole data set with --data")
+            }
             None => {
                 let are_chunks = !self.is_varied && rows > 1 + u64::from(self.was_short);
                 found(if are_chunks { Severity::Note } else { Severity::Warning }, "no row has it")
