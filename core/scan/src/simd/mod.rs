@@ -6,6 +6,7 @@
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "each function's whole body rests on its one stated condition")]
 
+mod halves;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 #[cfg(test)]
@@ -14,6 +15,7 @@ mod tests;
 mod x86;
 
 use ckpt_audit_sdk::Dtype;
+use half::{bf16, f16};
 
 use crate::portable;
 use crate::tally::Tally;
@@ -39,7 +41,7 @@ impl Kernel {
         let mut kernels = Vec::new();
         #[cfg(target_arch = "x86_64")]
         {
-            if is_x86_feature_detected!("avx512f") {
+            if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") {
                 kernels.push(Self { name: "avx512", block: Some(x86::avx512) });
             }
             if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
@@ -113,6 +115,12 @@ unsafe fn checked_block<L: Lanes, const DTYPE: u8>(dtype: Dtype, elements: &[u8]
     let mut tally = accumulate::<L, DTYPE, false>(elements);
     if !tally.squares.is_finite() {
         tally = accumulate::<L, DTYPE, true>(elements);
+    } else if DTYPE != Dtype::F32 as u8 {
+        let halves::Extremes { least, greatest, zeros } = halves::extremes(elements);
+        let value = |bits| {
+            if dtype == Dtype::F16 { f16::from_bits(bits).to_f64_const() } else { bf16::from_bits(bits).to_f64() }
+        };
+        (tally.min, tally.max, tally.zeros) = (value(least), value(greatest), zeros.into());
     }
     match tally.max_abs() {
         0.0 | 1e-15..1e15 => tally,
@@ -120,9 +128,11 @@ unsafe fn checked_block<L: Lanes, const DTYPE: u8>(dtype: Dtype, elements: &[u8]
     }
 }
 
+/// Unless `MASKED`, it leaves the extremes and zeros of 16-bit floats to [`halves`].
 #[inline(always)]
 unsafe fn accumulate<L: Lanes, const DTYPE: u8, const MASKED: bool>(elements: &[u8]) -> Tally {
     let size = if DTYPE == Dtype::F32 as u8 { 4 } else { 2 };
+    let only_sums = size == 2 && !MASKED;
     let (zero, inf, neg_inf) = (L::splat(0.0), L::splat(f32::INFINITY), L::splat(f32::NEG_INFINITY));
     let (mut sums, mut squares) = ([zero; UNROLL], [zero; UNROLL]);
     let (mut min, mut max) = (inf, neg_inf);
@@ -139,7 +149,9 @@ unsafe fn accumulate<L: Lanes, const DTYPE: u8, const MASKED: bool>(elements: &[
             };
             for (half, mut values) in loaded.into_iter().enumerate() {
                 let at = pair * 2 + half;
-                zeros[half] = zeros[half].count_equal(values, zero);
+                if !only_sums {
+                    zeros[half] = zeros[half].count_equal(values, zero);
+                }
                 (low[at], high[at]) = (values, values);
                 if MASKED {
                     numbers = numbers.count_equal(values, values);
@@ -152,8 +164,10 @@ unsafe fn accumulate<L: Lanes, const DTYPE: u8, const MASKED: bool>(elements: &[
                 squares[at] = squares[at].add_square(values);
             }
         }
-        min = min.min(low[0].min(low[1]).min(low[2].min(low[3])));
-        max = max.max(high[0].max(high[1]).max(high[2].max(high[3])));
+        if !only_sums {
+            min = min.min(low[0].min(low[1]).min(low[2].min(low[3])));
+            max = max.max(high[0].max(high[1]).max(high[2].max(high[3])));
+        }
     }
 
     let count = (elements.len() / size) as u64;

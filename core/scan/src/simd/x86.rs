@@ -14,7 +14,7 @@ pub(super) unsafe fn avx2(dtype: Dtype, elements: &[u8]) -> Tally {
     block::<__m256>(dtype, elements)
 }
 
-#[target_feature(enable = "avx512f")]
+#[target_feature(enable = "avx512f,avx512bw")]
 pub(super) unsafe fn avx512(dtype: Dtype, elements: &[u8]) -> Tally {
     block::<__m512>(dtype, elements)
 }
