@@ -39,6 +39,7 @@ def test_options_reach_the_command(tmp_path):
 
     (tmp_path / "gate.toml").write_text('fail_on = "warning"')
     assert not ckpt_audit.check(model, **planned, policy=tmp_path / "gate.toml").passed
+    assert ckpt_audit.check(model, **planned, policy=False).json["policy"] is None
 
 
 @pytest.mark.parametrize("name", ["replay", "--help", "a b é.pth"])

@@ -70,13 +70,14 @@ def test_the_gate_reads_the_first_batch():
     assert identical(before, model.parameters()) and not model._forward_hooks
 
 
-def test_a_later_step_of_a_trainer_is_caught():
+@pytest.mark.parametrize("bad_step", [0, 2])
+def test_a_bad_step_of_a_trainer_is_caught(bad_step):
     model = llama()
     model.model.embed_tokens.weight.data[31] = 3e38
     data = rows()
-    data[5]["input_ids"][2] = 31
+    data[2 * bad_step]["input_ids"][2] = 31
     model.model.layers[0].input_layernorm = torch.nn.LayerNorm(32)
-    with pytest.raises(ckpt_audit.AuditFailed, match="step 2 went wrong"):
+    with pytest.raises(ckpt_audit.AuditFailed, match=f"step {bad_step} went wrong"):
         trainer(model, data, train_sampling_strategy="sequential", bf16=True).train()
     assert blamed("run/captured-step") == ("forward", "model.layers.0.input_layernorm")
     assert manifest("run/captured-step")["recipe"].items() >= {"autocast": "bfloat16", "max_grad_norm": 1.0}.items()

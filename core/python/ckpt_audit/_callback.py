@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import TrainerCallback
@@ -36,7 +37,7 @@ class AuditCallback(TrainerCallback):
         *,
         settings: Mapping[str, object] | None = None,
         fail_on: FailOn | None = None,
-        policy: StrPath | None = None,
+        policy: StrPath | Literal[False] | None = None,
         plugins: StrPath | Iterable[StrPath] = (),
     ) -> None:
         self._path = path
@@ -81,14 +82,11 @@ class AuditCallback(TrainerCallback):
         def audit_save() -> None:
             folder = Path(args.output_dir) / f"checkpoint-{state.global_step}"
             try:
-                report = self._audit(folder)
+                self._judge(self._audit(folder), f"{folder} fails the audit", folder)
+            except AuditFailed:
+                raise
             except AuditError as error:
-                # A run that may be sound is not worth stopping for a file that cannot be read.
-                _log.warning("%s was not audited in full: %s", folder, error)
-                if error.report is None or all(it.severity != "error" for it in error.report.findings):
-                    return
-                report = error.report
-            self._judge(report, f"{folder} fails the audit", folder)
+                _log.warning("%s was not audited: %s", folder, error)
 
         self._closing(audit_save)
 
@@ -106,8 +104,21 @@ class AuditCallback(TrainerCallback):
             raise
 
     def _audit(self, path: Path) -> Report:
-        # On the CPU, since training holds the GPU's memory.
-        return check(path, device="cpu", **self._options)
+        try:
+            # On the CPU, since training holds the GPU's memory.
+            return check(path, device="cpu", **self._options)
+        except AuditError as error:
+            if (report := error.report) is None:
+                raise
+            # A file that cannot be read, or a required rule with no input, is no reason to stop a run.
+            self._log_once(str(error).replace(str(path), ""), f"The audit is incomplete: {error}")
+            failing = {"error", report.json.get("fail_on")}
+            return dataclasses.replace(report, passed=all(it.severity not in failing for it in report.findings))
+
+    def _log_once(self, key: str, message: str) -> None:
+        if key not in self._logged:
+            self._logged.add(key)
+            _log.warning("%s", message)
 
     def _gate(self, path: Path, what: str, write: Callable[[Path], None]) -> None:
         """Audits what `write` makes, and keeps that at `path` only if it fails."""
@@ -129,9 +140,8 @@ class AuditCallback(TrainerCallback):
                 f"{failure}.\n\n{findings or report}\n\nFor the whole report, run: audit {path}", report, path
             )
         for finding in report.findings:
-            if finding.severity != "note" and finding.rule not in self._logged:
-                self._logged.add(finding.rule)
-                _log.warning("%s", finding)
+            if finding.severity != "note":
+                self._log_once(finding.rule, str(finding))
 
 
 def _on_first_rank(task: Callable[[], None]) -> None:

@@ -23,25 +23,27 @@ def check(
     base: StrPath | None = None,
     settings: Mapping[str, object] | None = None,
     fail_on: FailOn | None = None,
-    policy: StrPath | None = None,
+    policy: StrPath | Literal[False] | None = None,
     require: str | Iterable[str] = (),
     plugins: StrPath | Iterable[StrPath] = (),
     device: str | None = None,
 ) -> Report:
     """Audits checkpoints or captured steps, as `audit PATH...` does.
 
-    Each option is the command's flag of the same name. `settings` is `--set`, and each of `plugins` is a library or a
-    folder of them. Findings are returned, not raised; `AuditError` means that the job could not be done.
+    Each option is the command's flag of the same name. `settings` is `--set`, `policy=False` is `--no-policy`, and
+    each of `plugins` is a library or a folder of them. Findings are returned, not raised; `AuditError` means that the
+    job could not be done.
     """
     if not paths:
         raise TypeError("check() needs a checkpoint file or folder")
     flags: list[tuple[str, StrPath | None]] = [("data", data), ("base", base), ("fail-on", fail_on)]
-    flags += [("policy", policy), ("device", None if device is None else str(device))]
+    flags += [("policy", policy or None), ("device", None if device is None else str(device))]
     flags += [("config", path) for path in _several(config)]
     flags += [("set", f"{key}={_spell(value)}") for key, value in (settings or {}).items()]
     flags += [("require", name) for name in _several(require)]
     flags += [("plugin-dir" if os.path.isdir(path) else "plugin", path) for path in _several(plugins)]
     options = [f"--{flag}={os.fspath(value)}" for flag, value in flags if value is not None]
+    options += ["--no-policy"] if policy is False else []
     command = [find_binary(), "--format=json", *options, "--", *map(os.fspath, paths)]
     try:
         ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)

@@ -72,7 +72,7 @@ class Record:
     def publish(
         self, seen: Seen, trace: Trace, recipe: dict[str, Any] | None = None, is_brief: bool = False, **facts: Any
     ) -> None:
-        """Writes the folder. `recipe` adds to what was observed, and a brief one leaves out the large tensors."""
+        """Writes the folder. `recipe` adds to what was observed, and a brief one has no tensor but the batch."""
         draft = self.draft
         try:
             losses = [loss.item() for loss in seen.losses if not loss.is_complex()]
@@ -80,7 +80,7 @@ class Record:
             for file, tensors in self._tensors().items():
                 if file not in draft:
                     draft.write(file, {} if is_brief else tensors)
-            draft.write("frozen.safetensors", self._frozen(is_sound))
+            draft.write("frozen.safetensors", {} if is_brief else self._frozen(is_sound))
             draft.write("batch.safetensors", trace.batch.tensors())
             observed = _recipe.observe(self._subject, seen, trace.autocasts)
             observed |= self._write_rows(trace, has_failed="exception" in facts, is_brief=is_brief)

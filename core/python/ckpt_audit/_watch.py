@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
@@ -154,7 +156,9 @@ class Watch(Observer):
             self._passes.rerun(trace)
 
     def _write_batch(self, path: Path) -> None:
-        """Writes the batch of the step under way as a captured step of its own, with no large tensor."""
+        """Writes the batch of the step under way as a captured step of its own, with no other tensor."""
         trace = Trace(self._subject)
         self._passes.copy_batch(trace)
-        Record(self._subject, path).publish(self._seen, trace, self._recipe, is_brief=True, step_number=self._step)
+        # A bad loss is for the watch to explain.
+        seen = dataclasses.replace(self._seen, losses=deque())
+        Record(self._subject, path).publish(seen, trace, self._recipe, is_brief=True, step_number=self._step)
