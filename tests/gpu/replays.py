@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from machine import ROOT, Machine, Ran, Result, Word, judged
+from machine import ROOT, SAMPLES, Machine, Ran, Result, Word, judged
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-SAMPLES = [
+COMMANDS = [
     "tiny-llama --data train.jsonl --steps 3",
     "tiny-llama --data train.jsonl --config half-adamw/train.sh",
     "tiny-llama --data train.jsonl --set autocast=float16 --set loss_scale=dynamic",
@@ -25,6 +25,8 @@ SAMPLES = [
     "int8-ppo/base --data train.jsonl --set lora_r=4",
     "uie/model --config uie/train.sh --data uie/train.txt --steps 2",
     "uie/model --data uie/tokenized.jsonl --set autocast=float16 --set loss_scale=dynamic",
+    *(folder.name for folder in sorted(SAMPLES.glob("captured-*"))),
+    "captured-healthy --fix dtype=bfloat16",
 ]
 RECIPES = [
     "model=base dtype=float32 lr=1e-4",
@@ -60,10 +62,10 @@ def step_differences(run: Any, wanted: list[Any]) -> Iterator[str]:
 
 
 def outcome(report: Any) -> list[Any]:
-    """Where each run broke, and what became of each fix."""
+    """Where each run broke, what became of each fix, and how much of a captured update is PyTorch's."""
     runs = [report["baseline"], *report["fixes"]]
     faults = [[(run["first_non_finite"] or {}).get(key) for key in ("step", "phase", "site")] for run in runs]
-    return [faults, [(fix["change"], fix["verdict"]) for fix in report["fixes"]]]
+    return [faults, [(fix["change"], fix["verdict"]) for fix in report["fixes"]], report["captured"]]
 
 
 def row_of(row: Any) -> dict[str, Any]:
@@ -100,7 +102,7 @@ def unpack(fixture: Path, folder: Path) -> list[Word]:
 
 def agreement(machine: Machine) -> Iterator[Result]:
     binary = machine.replayer
-    cases: dict[str, list[Word]] = {sample: [*sample.split()] for sample in SAMPLES}
+    cases: dict[str, list[Word]] = {sample: [*sample.split()] for sample in COMMANDS}
     for fixture in sorted((ROOT / "core/replay/fixtures").glob("*.safetensors")):
         # UIE's fixture is in Paddle's layout, which its samples cover.
         if fixture.stem != "uie":
@@ -122,7 +124,7 @@ def agreement(machine: Machine) -> Iterator[Result]:
     yield from (result for result in results if result.status != "ok")
     if agreed := sum(result.status == "ok" for result in results):
         yield Result("ok", "replay", f"{agreed} of {len(results)} samples as on the CPU")
-    chosen = machine.audit(binary, "auto", "replay", *cases[SAMPLES[0]]).report["device"]
+    chosen = machine.audit(binary, "auto", "replay", *cases[COMMANDS[0]]).report["device"]
     is_wrong = chosen == "cpu" and not machine.rehearses
     yield judged("replay with --device auto", ["it ran on the CPU"] * is_wrong, f"it ran on {chosen}")
 

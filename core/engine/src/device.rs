@@ -1,8 +1,9 @@
 //! Chooses where the scan and replay compute.
 
+use std::cell::Cell;
 use std::str::FromStr;
 
-use ckpt_audit_replay::{available_memory, open_cuda};
+use ckpt_audit_replay::{Error, available_memory, open_cuda};
 use ckpt_audit_scan::{Gpu, Kernel, Scanner};
 
 /// Left free on a GPU, for cuBLAS, the kernels and what the allocator cannot reuse.
@@ -45,8 +46,11 @@ impl Device {
     pub(crate) fn for_replay(self) -> Result<Place, String> {
         match self {
             Self::Cuda(ordinal) => Place::cuda(ordinal),
-            Self::Auto => Place::cuda(0).or_else(|_| Ok(Place::cpu())),
-            Self::Cpu => Ok(Place::cpu()),
+            Self::Auto if cfg!(feature = "cuda") => Ok(match Place::cuda(0) {
+                Ok(place) => Place { may_give_way: true, ..place },
+                Err(why) => Place::cpu(Some(why)),
+            }),
+            Self::Auto | Self::Cpu => Ok(Place::cpu(None)),
         }
     }
 }
@@ -55,12 +59,24 @@ impl Device {
 pub(crate) struct Place {
     pub device: ckpt_audit_replay::Device,
     pub name: String,
+    /// Why `auto` passed over the GPU.
+    pub note: Option<String>,
     gpu: Option<Gpu>,
+    /// Whether the CPU takes over a run that does not fit.
+    may_give_way: bool,
+    was_too_small: Cell<bool>,
 }
 
 impl Place {
-    fn cpu() -> Self {
-        Self { device: ckpt_audit_replay::Device::Cpu, name: "cpu".to_owned(), gpu: None }
+    fn cpu(instead_of_gpu: Option<String>) -> Self {
+        Self {
+            device: ckpt_audit_replay::Device::Cpu,
+            name: "cpu".to_owned(),
+            note: instead_of_gpu.map(|why| format!("this ran on the CPU, as --device cuda would fail: {why}")),
+            gpu: None,
+            may_give_way: false,
+            was_too_small: Cell::new(false),
+        }
     }
 
     fn cuda(ordinal: usize) -> Result<Self, String> {
@@ -72,7 +88,27 @@ impl Place {
         let gpu = Gpu::open(ordinal)?;
         gpu.keep_freed_memory()?;
         let device = open_cuda(ordinal).map_err(|why| format!("{gpu} cannot run replay: {why}; use --device cpu"))?;
-        Ok(Self { device, name: gpu.to_string(), gpu: Some(gpu) })
+        Ok(Self { device, name: gpu.to_string(), gpu: Some(gpu), ..Self::cpu(None) })
+    }
+
+    /// Runs `job`, and again on the CPU if `auto` chose a GPU that proves too small.
+    pub fn run(&mut self, mut job: impl FnMut(&Self) -> Result<(), String>) -> Result<(), String> {
+        match job(self) {
+            Err(why) if self.may_give_way && self.was_too_small.get() => {
+                *self = Self::cpu(Some(why));
+                job(self)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// An error in words that name the GPU where it is at fault. A job's errors pass through this, for `run` to see.
+    pub fn describe(&self, error: &Error) -> String {
+        self.was_too_small.set(matches!(error, Error::Memory(_)));
+        match (&self.gpu, error) {
+            (Some(gpu), Error::Memory(_) | Error::Device(_)) => format!("on {gpu}, {error}. Or use --device cpu"),
+            _ => error.to_string(),
+        }
     }
 
     /// The bytes that replay may take.

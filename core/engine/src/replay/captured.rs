@@ -75,7 +75,8 @@ impl Job<'_> {
             device: &self.place.device,
             progress: &|at| self.progress.stage(&format!("{}: {}", at.run, at.task), at.done as u64, at.total as u64),
         };
-        let explain = |error| if let Error::Read(cause) = error { cause } else { in_step(&format!("{error}")) };
+        let explain =
+            |error| if let Error::Read(cause) = error { cause } else { in_step(&self.place.describe(&error)) };
 
         let has_gradients = weights.iter().any(|weight| weight.gradient.is_some());
         let (mut run, mut step) = match recorded_fault(replayed, manifest) {

@@ -90,7 +90,7 @@ pub fn replay(
     plugins: &Plugins,
     progress: &dyn Progress,
 ) -> Result<Replayed, String> {
-    let place = request.device.for_replay()?;
+    let mut place = request.device.for_replay()?;
     let mut auditor = Auditor::new(request, plugins, progress)?;
     let (opened, unread) = the_checkpoint(request.paths.first().ok_or("give the checkpoint to replay")?)?;
     unread.into_iter().for_each(|skipped| auditor.report.skip(skipped));
@@ -102,11 +102,13 @@ pub fn replay(
 
     let mut replayed =
         Replayed { report: auditor.finish(), is_fix_given: !options.fix.is_empty(), ..Replayed::default() };
-    replayed.report.device.clone_from(&place.name);
-    let job = Job { subject: &subject, data: request.data.as_deref(), options, place: &place, progress };
-    if let Err(error) = job.run(&mut replayed) {
+    let data = request.data.as_deref();
+    if let Err(error) = place.run(|place| Job { subject: &subject, data, options, place, progress }.run(&mut replayed))
+    {
         replayed.report.fail(error);
     }
+    replayed.baseline.iter_mut().for_each(|baseline| baseline.notes.extend(place.note.take()));
+    replayed.report.device = place.name;
     let mut gallery = Gallery::new(request);
     gallery.offer(subject, &replayed.report);
     gallery.draw(&mut replayed.report, progress);
@@ -193,6 +195,6 @@ impl Job<'_> {
             Error::Adapter(_) | Error::Memory(_) | Error::Device(_) => &self.subject.label,
             Error::Setting(_) | Error::Read(_) => return error.to_string(),
         };
-        format!("{}: {error}", path.display())
+        format!("{}: {}", path.display(), self.place.describe(&error))
     }
 }
