@@ -1,4 +1,4 @@
-//! Parquet, Arrow and NumPy, as `tables/make.py` has the real libraries write them.
+//! Parquet, Arrow and NumPy, as `tables/make_tables.py` has the real libraries write them.
 
 mod support;
 

@@ -1,7 +1,7 @@
 """Writes the files beside this one with the real libraries. Each holds the rows of the .jsonl that shares its stem.
 
 pip install datasets pandas
-python core/data/tests/tables/make.py
+python core/data/tests/tables/make_tables.py
 """
 
 import json
