@@ -18,22 +18,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
+import benchmark
 import replays
 import scans
-import speed
 from machine import ROOT, Machine, Result
 
 Part = Callable[[Machine], Iterator[Result]]
 
-# Each with the seconds after which its commands are stopped. They add up to less than eight minutes.
+# Each with the seconds that it may take, beside any that earlier parts left. They add up to less than eight minutes.
 PARTS: dict[str, tuple[Part, int]] = {
     "scan": (scans.agreement, 35),
     "plugin": (scans.plugins, 15),
-    "replay": (replays.agreement, 100),
+    "replay": (replays.agreement, 90),
     "pytorch": (replays.against_pytorch, 60),
-    "kernel-speed": (speed.kernel, 15),
-    "scan-speed": (speed.scan, 75),
-    "replay-speed": (speed.replay, 100),
+    "kernel-speed": (benchmark.kernel, 15),
+    "scan-speed": (benchmark.scan, 65),
+    "replay-speed": (benchmark.replay, 100),
     "sanitizer": (scans.sanitizer, 70),
 }
 
@@ -41,7 +41,7 @@ PARTS: dict[str, tuple[Part, int]] = {
 def run_part(name: str, machine: Machine) -> Iterator[Result]:
     """One part's failure does not keep the others from running."""
     part, seconds = PARTS[name]
-    machine.deadline = time.monotonic() + seconds * (20 if machine.rehearses else 1)
+    machine.deadline += seconds * (20 if machine.rehearses else 1)
     try:
         yield from part(machine)
     except Exception as error:

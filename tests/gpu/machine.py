@@ -84,7 +84,10 @@ class Machine:
     def audit(self, binary: Path, device: str, *arguments: Word, under: tuple[Word, ...] = ()) -> Ran:
         """Relative paths are samples."""
         # Without a cache that it can write to, the driver would compile candle's kernels again for every run.
-        cache = {"CUDA_CACHE_PATH": f"{tempfile.gettempdir()}/audit-cuda-cache-{os.getuid()}", "CUDA_CACHE_DISABLE": "0"}
+        cache = {
+            "CUDA_CACHE_PATH": f"{tempfile.gettempdir()}/audit-cuda-cache-{os.getuid()}",
+            "CUDA_CACHE_DISABLE": "0",
+        }
         environment = os.environ | cache | {"LD_LIBRARY_PATH": ":".join(self.libraries)}
         return self.run(*under, binary, *arguments, "--device", device, "--format", "json", environment=environment)
 
