@@ -15,7 +15,7 @@ pub fn consume(files: &[Checkpoint]) {
             (tensor.name, tensor.shape, tensor.position) = (stored.name.clone(), stored.shape.clone(), stored.position);
             table.push(tensor);
         }
-        for stored in file.tensors.iter().take(64) {
+        for stored in file.tensors.iter().step_by(file.tensors.len() / 6 + 1) {
             let Ok(mut reader) = ElementReader::new(file, stored) else { continue };
             let count = stored.numel().min(200);
             for first in [0, (stored.numel() - count) / 2, stored.numel() - count] {
