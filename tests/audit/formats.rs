@@ -108,6 +108,13 @@ fn text_that_spells_no_bytes_is_malformed() {
 fn paddle_state_is_linked_through_its_internal_names() {
     let files = format!("@{} @{}", single("model_state.pdparams"), single("optimizer.pdopt"));
     audit(&files).finds(&["error optimizer-state/second-moment-lost"]).says("of head.weight");
+    let scratch = Scratch::new();
+    for (from, to) in
+        [("model_state.pdparams", "9.pdparams"), ("optimizer.pdopt", "9.pdopt"), ("nested.pdparams", "8.pdparams")]
+    {
+        fs::copy(sample(&single(from)), scratch.path(&format!("run/{to}"))).unwrap();
+    }
+    assert_eq!(scratch.json("run").says("of head.weight").list("checkpoints").len(), 2);
 }
 
 #[test]

@@ -123,6 +123,15 @@ fn each_lost_or_cut_file_is_the_one_finding() {
 }
 
 #[test]
+fn a_pointer_in_place_of_a_rank_is_named_as_one() {
+    for (name, file) in [(SAMPLES[0], ZERO_RANK_1), (SAMPLES[2], "__1_0.distcp"), (SAMPLES[2], ".metadata")] {
+        let scratch = copy_of(name);
+        scratch.write(&format!("save/{file}"), "version https://git-lfs.github.com/spec/v1\n");
+        scratch.json("save").finds(&["error integrity/not-a-checkpoint"]).says("Git LFS");
+    }
+}
+
+#[test]
 fn a_lost_rank_does_not_hide_a_nan_in_another() {
     let scratch = Scratch::new();
     let flat = |kind: &str, rank, length| match (kind, rank) {

@@ -92,6 +92,13 @@ fn role_by_name(tensor: &StoredTensor) -> Role {
     {
         return role;
     }
+    // PaddleNLP's unified checkpoints are safetensors, with names such as `fc.weight/moment1_0`.
+    match word {
+        "moment1_0" => return Role::FirstMoment,
+        "moment2_0" => return Role::SecondMoment,
+        "beta1_pow_acc_0" | "beta2_pow_acc_0" => return Role::Other,
+        _ => {}
+    }
     // Megatron puts the kind of state before its parameter's name.
     if let Some((_, rest)) = name.split_once("optimizer.state.")
         && let Some(role) = rest.split_once('.').and_then(|(kind, _)| optimizer_role(kind, tensor.dtype))

@@ -9,7 +9,8 @@ use ckpt_audit_sdk::{Observation, Observed};
 use crate::{Checkpoint, Fault};
 
 pub fn is_index_name(name: &str) -> bool {
-    name.ends_with(".json") && (name.contains(".safetensors.index.") || name.contains(".bin.index."))
+    name.ends_with(".json")
+        && [".safetensors.index.", ".bin.index.", ".pdparams.index."].iter().any(|mark| name.contains(mark))
 }
 
 /// A file name that says which of how many shards it is.

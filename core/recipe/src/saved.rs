@@ -52,11 +52,20 @@ pub fn peak_rate<'a>(groups: impl IntoIterator<Item = &'a Value>) -> Option<(f64
     rates.map(|(rate, key)| (rate.max(0.0), key)).max_by(|a, b| a.0.total_cmp(&b.0))
 }
 
+/// What findings cite. A folder of rank files has another name at each save.
+fn place(file: &Checkpoint) -> String {
+    match file.format {
+        Format::Zero => "ZeRO state".to_owned(),
+        Format::Distributed => "distributed checkpoint".to_owned(),
+        _ => file.name(),
+    }
+}
+
 impl Saved {
     fn set(&mut self, key: &str, value: impl Into<Value>, file: &Checkpoint, spelling: &str) {
         let value = value.into();
         if !value.is_null() {
-            self.layer.set(setting(key, value, Source::Checkpoint, &file.name(), spelling));
+            self.layer.set(setting(key, value, Source::Checkpoint, &place(file), spelling));
         }
     }
 
@@ -102,7 +111,7 @@ impl Saved {
 
     fn read_config(&mut self, config: Value, file: &Checkpoint) {
         let document = Document { root: Node::from_value(&config), programs: Vec::new() };
-        let layer = keys::interpret(&document, &file.name(), Source::Checkpoint).layer;
+        let layer = keys::interpret(&document, &place(file), Source::Checkpoint).layer;
         // Exports keep the config of a finished run, so only a config of its own says that training is ahead.
         let is_own_file = file.tensors.is_empty();
         // DeepSpeed's config sets the precision, even where the script makes the optimizer.

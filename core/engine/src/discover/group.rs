@@ -6,7 +6,7 @@ use std::path::Path;
 use ckpt_audit_formats::shards::{self, ShardName, is_index_name};
 use ckpt_audit_formats::{RankSet, Stack, json};
 
-use super::names::{COMPANION_STEMS, MODEL_STEMS, has_stem, name};
+use super::names::{COMPANION_STEMS, MODEL_STEMS, extension, has_stem, name};
 use super::{Candidate, Expectation, Unit};
 
 /// What Megatron and Lightning save inside a distributed checkpoint's folder, beside its chunks.
@@ -47,9 +47,13 @@ pub(super) fn group(
     }
     let has_index = !units.is_empty();
     let mut families = BTreeMap::new();
+    // Paddle saves an optimizer under its model's name.
+    let is_paddle = |file: &Candidate| matches!(extension(&file.path).as_str(), "pdparams" | "pdopt");
+    weights.sort_by_key(|file| extension(&file.path) == "pdopt");
     for file in weights {
         let family = ShardName::parse(&name(&file.path)).map(|shard| shard.family());
-        let place = family.clone().map_or(units.len(), |family| *families.entry(family).or_insert(units.len()));
+        let kin = family.clone().or_else(|| is_paddle(&file).then(|| name(&file.path.with_extension("pdparams"))));
+        let place = kin.map_or(units.len(), |kin| *families.entry(kin).or_insert(units.len()));
         if place == units.len() {
             units.push(Unit { is_shard_set: family.is_some() && is_whole_folder && !has_index, ..unit(&file.path) });
         }

@@ -35,7 +35,7 @@ pub(super) fn expectation_of(path: &Path) -> Option<Expectation> {
     }
 }
 
-/// Whether a NumPy file is more likely data or predictions than weights, when a model lies beside it.
+/// Whether a NumPy file is more likely data or predictions than weights, when a model was found too.
 pub(super) fn is_loose_array(path: &Path) -> bool {
     let name = name(path).to_lowercase();
     matches!(extension(path).as_str(), "npy" | "npz")

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use ckpt_audit_formats::{RankSet, Stack, foreign_format, weights_in};
+use ckpt_audit_sdk::text::list;
 use walkdir::{DirEntry, WalkDir};
 
 use super::group::{group, take_rank_sets};
@@ -63,12 +64,13 @@ pub(super) fn walk(input: &mut Input) {
         rank_sets.retain(|set| set.files.iter().any(|file| name(file) != ".metadata" || Stack::is_index(file)));
     }
     adopt_rank_sets(&mut folders, &input.path);
+    let is_model = |file: &Candidate| file.expectation == Expectation::Checkpoint;
+    let has_model = folders.values().any(|it| it.candidates.iter().any(is_model) || !it.rank_sets.is_empty());
     for Folder { path, mut candidates, rank_sets } in folders.into_values() {
-        let is_model = |file: &Candidate| file.expectation == Expectation::Checkpoint;
-        if candidates.iter().any(is_model) || !rank_sets.is_empty() {
-            let arrays = candidates.extract_if(.., |file| is_loose_array(&file.path));
-            let reason = "beside a model, a NumPy file is taken for data; name it to check it";
-            input.passed_over.extend(arrays.map(|file| format!("{}: {reason}", file.path.display())));
+        let arrays: Vec<_> = candidates.extract_if(.., |file| has_model && is_loose_array(&file.path)).collect();
+        if !arrays.is_empty() {
+            let (folder, names) = (path.display(), list(arrays.iter().map(|file| name(&file.path)), 3));
+            input.passed_over.push(format!("{folder}: {names} taken for data; name a NumPy file to check it"));
         }
         if !candidates.is_empty() || !rank_sets.is_empty() {
             input.units.extend(group(&path, candidates, rank_sets, true));

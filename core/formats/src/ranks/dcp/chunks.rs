@@ -7,7 +7,7 @@ use std::path::Path;
 use ckpt_audit_sdk::{Observation, Observed, Value};
 
 use crate::pickle::Budget;
-use crate::{Checkpoint, Fault, Format, OpenFile, StoredTensor, limits, torch, zip};
+use crate::{Checkpoint, Fault, Format, OpenFile, StoredTensor, limits, sniff, torch, zip};
 
 /// The item that some bytes belong to.
 pub(super) struct Wanted<'a> {
@@ -52,6 +52,7 @@ pub(super) fn read(path: &Path, wanted: &[Wanted]) -> (Checkpoint, Vec<Option<Co
         checkpoint.observations.extend(globals.into_values().chain(first_fault));
         match wanted.last().map_or(0, |last| last.bytes.end.saturating_sub(file.size)) {
             0 => Ok(()),
+            _ if let Err(other @ Fault::NotACheckpoint(_)) = sniff::format_of(file, path) => Err(other),
             missing => Err(Fault::truncated(missing, ".metadata lists more data than it holds")),
         }
     });
@@ -66,7 +67,7 @@ fn read_archive(
     archive: &mut Checkpoint,
 ) -> Result<(), Fault> {
     if !zip::has_end_record(file, bytes)? {
-        return Err(Fault::malformed("there is no archive; the file was damaged, or belongs to another save"));
+        return Err(Fault::malformed("no archive is where .metadata says"));
     }
     let entries = zip::entries(file, bytes.clone())?;
     let root = torch::archive_root(&entries).ok_or_else(|| Fault::malformed("the archive has no data.pkl"))?;
