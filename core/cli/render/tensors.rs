@@ -51,6 +51,7 @@ fn file_table(rows: &[TensorRow]) -> String {
 fn texts(row: &TensorRow) -> [String; HEADERS.len()] {
     let [nan, inf, zeros] = [row.nan, row.inf, row.zeros].map(|count| count.map_or("-".to_owned(), grouped));
     let [min, max, mean, rms] = [row.min, row.max, row.mean, row.rms].map(|value| value.map_or("-".to_owned(), number));
-    let name = row.parameter.as_ref().map_or(row.name.clone(), |parameter| format!("{} ({parameter})", row.name));
+    let unsaid = row.parameter.as_ref().filter(|parameter| !row.name.contains(&format!("/{parameter}/")));
+    let name = unsaid.map_or(row.name.clone(), |parameter| format!("{} ({parameter})", row.name));
     [printable(&name), row.dtype.to_owned(), format!("{:?}", row.shape), nan, inf, zeros, min, max, mean, rms]
 }

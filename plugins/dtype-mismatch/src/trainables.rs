@@ -54,7 +54,7 @@ impl<'a> Trainables<'a> {
         };
 
         let is_moment = |t: &&Tensor| matches!(t.role, Role::FirstMoment | Role::SecondMoment) && t.dtype.is_float();
-        let moments: Vec<_> = run.subjects().filter(is_moment).collect();
+        let mut moments: Vec<_> = run.subjects().filter(is_moment).collect();
         if is_captured(run) {
             let mut by_parameter = HashMap::<_, Vec<_>>::new();
             moments.iter().for_each(|&moment| by_parameter.entry(moment.parameter).or_default().push(moment));
@@ -74,7 +74,9 @@ impl<'a> Trainables<'a> {
                     deciding(weight.map_or(has_adapter, is_lora), Source::Config).unwrap_or((moments[0].dtype, None));
                 Trainable { weight, moments: moments.to_vec(), dtype, set_by }
             };
-            let same_parameter = |a: &&Tensor, b: &&Tensor| (a.file, a.container()) == (b.file, b.container());
+            let owner = |moment: &&'a Tensor| (moment.file, moment.position, moment.container());
+            moments.sort_by_key(|moment| (moment.file, moment.position));
+            let same_parameter = |a: &&'a Tensor, b: &&'a Tensor| owner(a) == owner(b);
             return Self { all: moments.chunk_by(same_parameter).map(of_parameter).collect(), is_adapter: has_adapter };
         }
         if !has_adapter && recipe.get("lora_r").is_some() {
