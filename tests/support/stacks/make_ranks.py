@@ -1,6 +1,6 @@
 """Writes the rank-file samples in this folder with DeepSpeed and PyTorch, on CPU processes over gloo.
 
-    pip install torch deepspeed safetensors && python make.py
+    pip install torch deepspeed safetensors && python make_ranks.py
 
 Beside each sample, `NAME.safetensors` holds its whole tensors as the library itself gathers them, under the names
 that `audit` lists.
