@@ -44,7 +44,7 @@ def check(
     flags += [("plugin-dir" if os.path.isdir(path) else "plugin", path) for path in _several(plugins)]
     options = [f"--{flag}={os.fspath(value)}" for flag, value in flags if value is not None]
     options += ["--no-policy"] if policy is False else []
-    command = [find_binary(), "--format=json", *options, "--", *map(os.fspath, paths)]
+    command = [find_binary(), "--format=json", *options, "--", *(os.fspath(path) for path in paths)]
     try:
         ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     except OSError as error:

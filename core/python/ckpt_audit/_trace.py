@@ -229,7 +229,7 @@ class Trace:
             if is_measurable(tensor):
                 is_versioned = not tensor.is_inference()
                 known = self._measured.get(id(tensor)) if is_versioned else None
-                if known and known[0]() is tensor and known[1] == tensor._version and known[2] >= since:
+                if known and known[1] == tensor._version and known[2] >= since and known[0]() is tensor:
                     measure = known[3]
                 else:
                     measure = Measure(tensor)
