@@ -249,3 +249,35 @@ def test_a_step_that_the_scaler_skips_is_a_note(replay, fused):
         scaler.update()
     assert alarms() == [] and "scaler skipped this step" in first_non_finite().message
     assert "capture a later one" in replay(code=2)
+
+
+@pytest.mark.parametrize("scale", [64.0, 2.0**30])
+def test_a_scaler_that_refuses_float16_gradients(replay, scale):
+    model = LanguageModel().half().eval()
+    model(**batch())["loss"].backward()
+    norm = torch.nn.utils.get_total_norm([it.grad.float() for it in model.parameters()]).item()
+    optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu", scale)
+    optimizer.zero_grad()
+    with pytest.raises(ValueError, match="unscale FP16"), ckpt_audit.capture(model, optimizer, "step"):
+        scaler.scale(model(**batch())["loss"]).backward()
+        scaler.step(optimizer)
+    assert alarms() == ["dtype-mismatch/fp16-adam"]
+    if scale == 64:
+        assert replay(code=1)["baseline"]["steps"][0]["grad_norm"] == pytest.approx(norm, rel=1e-2)
+
+
+def test_a_model_may_have_its_own_use_for_ids_and_labels():
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed_tokens = nn.Embedding(48, 5)
+
+        def forward(self, input_ids, labels):
+            return {"loss": F.cross_entropy(self.embed_tokens(input_ids.clamp(0)).mT, labels)}
+
+    model, ids = Tagger(), batch()["input_ids"]
+    optimizer = torch.optim.AdamW(model.parameters())
+    for given in (ids, ids.index_fill(1, torch.tensor(0), -200)):
+        with ckpt_audit.capture(model, optimizer, "step"):
+            step(model, optimizer, {"input_ids": given, "labels": ids % 5})
+        assert alarms() == []

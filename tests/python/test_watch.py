@@ -131,3 +131,15 @@ def test_evaluation_and_other_optimizers_raise_no_alarm():
             torch.optim.SGD(other.parameters(), lr=1e38).step()
             optimizer.step(closure=closure)
     assert os.listdir() == [] and not model._forward_hooks
+
+
+def test_an_adam_from_another_library_is_known_after_its_update_is_undone():
+    class OwnAdamW(torch.optim.AdamW):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    model = LanguageModel().half()
+    optimizer = OwnAdamW(model.parameters())
+    ckpt_audit.watch(model, optimizer, "step")
+    with pytest.raises(ckpt_audit.AuditFailed, match="fp16-adam"):
+        step(model, optimizer)

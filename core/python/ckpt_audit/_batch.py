@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,8 +47,10 @@ class Batch:
     def tensors(self) -> dict[str, Tensor]:
         return {f"{at}/{name}": tensor for at, call in enumerate(self.calls) for name, tensor in call.items()}
 
-    def rows(self, lengths_may_differ: bool) -> Iterator[list[dict[str, Any]]]:
+    def rows(self, config: dict[str, Any], has_failed: bool) -> Iterator[list[dict[str, Any]]]:
         """The rows of each call that had token ids and labels."""
+        lengths_may_differ = has_failed or config.get("is_encoder_decoder")
+        vocabulary = config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size") or math.inf
         for call in self.calls:
             by_word = {name.rpartition(".")[2]: it for name, it in call.items() if not it.is_floating_point()}
             ids, labels = (next((by_word[it] for it in names if it in by_word), None) for names in (_IDS, _LABELS))
@@ -56,10 +59,19 @@ class Batch:
             # A model that took labels of another length adds tokens of its own, such as an image's.
             if labels.shape != ids.shape and labels.ndim != 1 and not (lengths_may_differ and labels.ndim == 2):
                 continue
+            # A model that took ids from outside its embedding has its own use for them, such as an image's place.
+            if not has_failed and (ids.min() < 0 or ids.max().item() >= vocabulary):
+                continue
             columns = {"input_ids": ids, "labels": labels}
+            mask, positions = by_word.get("attention_mask"), by_word.get("position_ids")
+            if mask is not None and mask.shape == ids.shape:
+                columns["attention_mask"] = mask
             # With no mask, positions that start again mark the documents of a packed row.
-            extra = "attention_mask" if "attention_mask" in by_word else "position_ids"
-            if extra in by_word and by_word[extra].shape == ids.shape:
-                columns[extra] = by_word[extra]
+            elif positions is not None and positions.shape == ids.shape and _counts_from_zero(positions):
+                columns["position_ids"] = positions
             values = zip(*(column.long().tolist() for column in columns.values()), strict=True)
             yield [dict(zip(columns, row, strict=True)) for row in values]
+
+
+def _counts_from_zero(positions: Tensor) -> bool:
+    return bool((positions[:, 0] == 0).all() and ((positions.diff() == 1) | (positions[:, 1:] == 0)).all())

@@ -38,7 +38,7 @@ def observe(subject: Subject, seen: Seen, autocasts: Iterable[str]) -> dict[str,
         recipe["loss_scale"] = "none" if seen.scaler is None else "dynamic"
         recipe["grad_accum"] = seen.backward_passes
     if subject.optimizer is not None:
-        recipe["optimizer"] = _algorithm(subject.optimizer)
+        recipe["optimizer"] = algorithm(subject.optimizer)
         recipe["max_grad_norm"] = seen.max_grad_norm if math.isfinite(seen.max_grad_norm or 0) else None
     return recipe
 
@@ -61,7 +61,7 @@ def _quantization(model: nn.Module) -> str:
     return "none"
 
 
-def _algorithm(optimizer: Optimizer) -> str:
+def algorithm(optimizer: Optimizer) -> str:
     """The name of the class that steps. Another library's Adam is told apart by the state that it keeps."""
     stepper = next(kind for kind in type(optimizer).__mro__ if _has_own_step(kind))
     name = stepper.__name__.lower()

@@ -19,7 +19,7 @@ from ._folder import Draft, to_json
 from ._observer import Seen
 from ._safetensors import is_storable, size_of
 from ._subject import Subject, ranks
-from ._tensors import count_non_finite
+from ._tensors import all_finite, count_non_finite
 from ._trace import Trace
 
 WEIGHTS = "weights.safetensors"
@@ -39,6 +39,7 @@ class Record:
         self.draft = Draft(path)
         self._subject = subject
         self._groups: list[dict[str, Any]] | None = None
+        self._learnt: dict[str, Any] = {}
         self._state_before: dict[Tensor, dict[str, Any]] = {}
 
     def keep_before_update(self) -> None:
@@ -62,6 +63,8 @@ class Record:
         return any(count > before.get(name, 0) for name, count in self.non_finite_after.items())
 
     def undo_update(self) -> None:
+        if self._subject.optimizer is not None:
+            self._learnt["optimizer"] = _recipe.algorithm(self._subject.optimizer)
         live = self._live_state()
         live.clear()
         live.update(self._state_before)
@@ -75,6 +78,7 @@ class Record:
         """Writes the folder. `recipe` adds to what was observed, and a brief one has no tensor but the batch."""
         draft = self.draft
         try:
+            self._allow_for_scale(seen)
             losses = [loss.item() for loss in seen.losses if not loss.is_complex()]
             is_sound = not trace.has_non_finite() and all(map(math.isfinite, losses))
             for file, tensors in self._tensors().items():
@@ -82,12 +86,21 @@ class Record:
                     draft.write(file, {} if is_brief else tensors)
             draft.write("frozen.safetensors", {} if is_brief else self._frozen(is_sound))
             draft.write("batch.safetensors", trace.batch.tensors())
-            observed = _recipe.observe(self._subject, seen, trace.autocasts)
+            observed = _recipe.observe(self._subject, seen, trace.autocasts) | self._learnt
             observed |= self._write_rows(trace, has_failed="exception" in facts, is_brief=is_brief)
             manifest = {**self._origin(), "recipe": observed | (recipe or {}), **self._step(seen), "losses": losses}
             draft.publish(manifest | {"dropped_calls": trace.dropped, **facts}, [c.to_json() for c in trace.settled()])
         finally:
             draft.discard()
+
+    def _allow_for_scale(self, seen: Seen) -> None:
+        """A step that ends before its scaler has unscaled, as when that refuses float16 gradients, is still scaled."""
+        if self.outcome == "not-called" and seen.scaler is not None and seen.loss_scale is not None:
+            known = seen.scaler._per_optimizer_states.get(id(self._subject.optimizer))
+            if known is None or known["stage"].name == "READY":
+                seen.gradient_scale = seen.loss_scale.item()
+            if not all_finite(self._subject.gradients()):
+                self.outcome = "skipped"
 
     def _live_state(self) -> dict[Tensor, dict[str, Any]]:
         return self._subject.optimizer.state if self._subject.optimizer is not None else {}
@@ -167,7 +180,7 @@ class Record:
             self.draft.write_lines("config.json", [to_json(config)])
         if not is_brief and (adapter := _adapter_config_of(self._subject)):
             self.draft.write_lines("adapter_config.json", [to_json(adapter)])
-        batches = list(trace.batch.rows(lengths_may_differ=has_failed or bool(config.get("is_encoder_decoder"))))
+        batches = list(trace.batch.rows(config, has_failed))
         if not batches:
             return {}
         self.draft.write_lines("rows.jsonl", (json.dumps(row) for rows in batches for row in rows))

@@ -94,7 +94,10 @@ impl Check for Misaligned {
                 self.unrelated.of(rows, setup)
             );
             let fix = format!("put the prompt and the answer in one sequence, and {FIX}");
-            report.add(self.unrelated.attach(rows, Finding::warning(&RULE, message).fix(fix)));
+            // A captured model with code of its own may be a tagger.
+            let is_unsure = !setup.is_transformers && setup.run.file_named("captured-step.json").is_some();
+            let finding = if is_unsure { Finding::note(&RULE, message) } else { Finding::warning(&RULE, message) };
+            report.add(self.unrelated.attach(rows, finding.fix(fix)));
         }
         Ok(())
     }
