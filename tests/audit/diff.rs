@@ -113,6 +113,7 @@ fn a_damaged_or_ambiguous_side_is_refused() {
         .write("cut.pth", &whole[..whole.len() / 2])
         .run("diff @healthy.pth cut.pth")
         .fails("`audit cut.pth` says more");
+    scratch.run("diff @healthy.pth @healthy.pth --device cuda").fails("--device cpu");
     scratch.run("diff absent.pth @healthy.pth").fails("absent.pth");
     scratch.copy("healthy-run", "run/checkpoint-1").copy("healthy-run", "run/checkpoint-2");
     scratch.run("diff run @healthy-run").fails("several checkpoints");

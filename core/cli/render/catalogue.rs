@@ -1,6 +1,7 @@
 //! `audit plugins` and `audit explain`.
 
 use ckpt_audit_engine::{Catalogue, RuleEntry};
+use ckpt_audit_sdk::Value;
 use comfy_table::Attribute;
 
 use super::{cell, finish, prose, table};
@@ -30,7 +31,16 @@ fn page(rule: &RuleEntry) -> String {
         return text;
     }
     let mut table = table();
-    table
-        .add_rows(rule.options.iter().map(|it| [cell(format!("  {} = {}", it.name, it.default.0)), cell(&it.summary)]));
+    table.add_rows(
+        rule.options.iter().map(|it| [cell(format!("  {} = {}", it.name, as_toml(&it.default.0))), cell(&it.summary)]),
+    );
     [text, prose([format!("Options, for [rules.{:?}] in audit.toml:", rule.rule)]) + &finish(table, 1)].join("\n")
+}
+
+fn as_toml(value: &Value) -> String {
+    match value {
+        Value::Text(text) => format!("{text:?}"),
+        Value::List(items) => format!("[{}]", items.iter().map(as_toml).collect::<Vec<_>>().join(", ")),
+        other => other.to_string(),
+    }
 }

@@ -108,7 +108,7 @@ impl<'a> Auditor<'a> {
     pub fn finish(mut self) -> Report {
         let report = &mut self.report;
         report.findings.sort_by_key(|finding| (Reverse(finding.severity), finding.is_symptom));
-        report.timelines = timelines(&report.checkpoints, &report.findings);
+        report.timelines = timelines(&self.request.paths, &report.checkpoints, &report.findings);
         self.examiner.policy.unmet(&report.checkpoints).into_iter().for_each(|error| report.fail(error));
         self.report
     }

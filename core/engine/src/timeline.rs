@@ -1,7 +1,7 @@
 //! Orders the saves of a run by step, to find where the damage begins and which save to resume from.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ckpt_audit_sdk::Severity;
 use serde::Serialize;
@@ -67,11 +67,11 @@ impl Save {
     }
 }
 
-/// One timeline for each series of saves that are named alike in one folder.
-pub(crate) fn timelines(checkpoints: &[Audited], findings: &[Finding]) -> Vec<Timeline> {
+/// One timeline for each series of saves that are named alike in one folder. `given` are the paths that the user named.
+pub(crate) fn timelines(given: &[PathBuf], checkpoints: &[Audited], findings: &[Finding]) -> Vec<Timeline> {
     let mut series = BTreeMap::<_, BTreeMap<_, Vec<&Audited>>>::new();
     for audited in checkpoints {
-        if let Some((save, Numbered { series: name, step })) = save_of(Path::new(&audited.path)) {
+        if let Some((save, Numbered { series: name, step })) = save_of(Path::new(&audited.path), given) {
             let folder = save.parent().unwrap_or(Path::new(""));
             series.entry((folder, name)).or_default().entry((step, save)).or_default().push(audited);
         }
@@ -141,8 +141,17 @@ struct Numbered {
 }
 
 /// The innermost numbered file or folder around a checkpoint, or the one around that if it has the same step.
-fn save_of(checkpoint: &Path) -> Option<(&Path, Numbered)> {
-    let mut saves = checkpoint.ancestors().filter_map(|path| Some((path, numbered(path.file_name()?.to_str()?)?)));
+/// A number in a folder above what was given, as in `model-2024/run`, says nothing of this run.
+fn save_of<'a>(checkpoint: &'a Path, given: &[PathBuf]) -> Option<(&'a Path, Numbered)> {
+    let is_given = |path: &&Path| {
+        given
+            .iter()
+            .any(|it| path.starts_with(it) || it == checkpoint && it.parent() == Some(path) && it.extension().is_some())
+    };
+    let mut saves = checkpoint
+        .ancestors()
+        .take_while(is_given)
+        .filter_map(|path| Some((path, numbered(path.file_name()?.to_str()?)?)));
     let innermost = saves.next()?;
     let step = innermost.1.step;
     Some(saves.take_while(|(_, outer)| outer.step == step).last().unwrap_or(innermost))
@@ -155,7 +164,8 @@ fn numbered(name: &str) -> Option<Numbered> {
             let (series, rest) = name.split_at(at + counter.len());
             let rest = rest.strip_prefix(['-', '_', '=', '.']).unwrap_or(rest);
             let (digits, tail) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit()).unwrap_or(rest.len()));
-            let is_step = !tail.starts_with("-of-") && (counter != "model" || digits.len() >= FEWEST_MODEL_DIGITS);
+            let has_unit = tail.starts_with("-of-") || tail.starts_with(char::is_alphabetic);
+            let is_step = !has_unit && (counter != "model" || digits.len() >= FEWEST_MODEL_DIGITS);
             let series = series.chars().filter(|c| c.is_alphabetic()).collect();
             Some(Numbered { series, step: digits.parse().ok().filter(|_| is_step)? })
         })
@@ -180,6 +190,7 @@ mod tests {
             ("model_1.safetensors", None),
             ("model-00001-of-00002.safetensors", None),
             ("checkpoint-best", None),
+            ("llama-checkpoint-7b", None),
             ("last.ckpt", None),
         ];
         named.into_iter().for_each(|(name, step)| assert_eq!(numbered(name).map(|it| it.step), step, "{name}"));
@@ -187,8 +198,10 @@ mod tests {
 
     #[test]
     fn a_save_is_the_innermost_numbered_folder_unless_the_next_repeats_its_step() {
-        let save = |path| save_of(Path::new(path)).unwrap().0.to_str().unwrap();
-        assert_eq!(save("try-step-2/checkpoint-100/ema"), "try-step-2/checkpoint-100");
-        assert_eq!(save("run/checkpoint-100/global_step100"), "run/checkpoint-100");
+        let save = |path, given: &str| save_of(Path::new(path), &[given.into()]).and_then(|save| save.0.to_str());
+        assert_eq!(save("try-step-2/checkpoint-100/ema", "try-step-2"), Some("try-step-2/checkpoint-100"));
+        assert_eq!(save("run/checkpoint-100/global_step100", "run"), Some("run/checkpoint-100"));
+        assert_eq!(save("checkpoint-100/model.bin", "checkpoint-100/model.bin"), Some("checkpoint-100"));
+        assert_eq!(save("model-2024/run", "model-2024/run"), None);
     }
 }

@@ -14,7 +14,7 @@ use serde::Serialize;
 use crate::load::Scanned;
 use crate::single::the_checkpoint;
 use crate::supplier::StoredTensors;
-use crate::{Progress, Request, Skipped, base};
+use crate::{Device, Progress, Request, Skipped, base};
 use distance::Distance;
 
 #[derive(Debug, Serialize)]
@@ -76,6 +76,9 @@ struct Side {
 
 pub fn diff(request: &Request, progress: &dyn Progress) -> Result<Diff, String> {
     let [before, after] = &request.paths[..] else { return Err("give two checkpoints to compare".to_owned()) };
+    if let Device::Cuda(_) = request.device {
+        return Err("diff runs on the CPU alone; use --device cpu".to_owned());
+    }
     let mut diff = Diff {
         before: before.display().to_string(),
         after: after.display().to_string(),

@@ -161,7 +161,7 @@ fn set_option(policy: &mut Policy, rules: &[&RuleEntry], name: &str, value: &tom
         }
     };
     let value = option.info.accept(&plain(value)).ok_or_else(|| {
-        format!("{name} takes {}, such as its default, {}", kind(&option.default.0), option.default.0)
+        format!("{name} takes {}; `audit explain {}` shows its default", kind(&option.default.0), entry.rule)
     })?;
     policy.options.insert((entry.rule.clone(), name.to_owned()), value);
     Ok(())
