@@ -209,10 +209,11 @@ class Trace:
         frame, outputs = frames.pop(), list(tensors_in(rest[-1]))
         self._claim((tensor for _, tensor in outputs), frame.backward)
         for _, tensor in outputs:
-            if tensor.grad_fn is not None:
-                node = tensor.grad_fn.metadata[self._key]
+            function: Any = tensor.grad_fn
+            if function is not None:
+                node = function.metadata[self._key]
                 if not node.ends:
-                    tensor.grad_fn.register_prehook(functools.partial(self._arrive, node))
+                    function.register_prehook(functools.partial(self._arrive, node))
                 node.ends.append((frame.backward, tensor.output_nr))
         if frame.forward is not None:
             # A custom kernel may write to an input without raising its version.
@@ -235,12 +236,12 @@ class Trace:
                     measure = Measure(tensor)
                     if is_versioned:
                         self._measured[id(tensor)] = weakref.ref(tensor), tensor._version, next(self._clock), measure
-                found.append((name, measure, tensor.grad_fn and type(tensor.grad_fn).__name__))
+                found.append((name, measure, None if tensor.grad_fn is None else type(tensor.grad_fn).__name__))
         return found
 
     def _outside(self) -> Backward:
         """Who owns code that no running module holds: in a rerun, the owner of the checkpointed part."""
-        running = torch._C._current_autograd_node()
+        running: Any = torch._C._current_autograd_node()
         node: Node | None = running.metadata.get(self._key) if running is not None else None
         return node.owner if node else Backward(Site(None, "", 0))
 
