@@ -21,6 +21,13 @@ fn main() {
     let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let folder = scratch.path().join("save");
     println!("{WORLD} ranks, in the page cache, {} threads, medians of {ROUNDS}", threads());
+    // These come first: a child is charged with this process's memory, which writing the others raises.
+    for protocol in [4, 2] {
+        std::fs::create_dir(&folder).unwrap();
+        write_pdparams(&folder.join("model_state.pdparams"), protocol, &decoder(layers));
+        compare(&format!(".pdparams, protocol {protocol}"), &folder);
+    }
+
     for stage in [2, 3] {
         let module = decoder(layers).into_iter().map(|(name, weight)| (name, weight.to(Dtype::BF16))).collect();
         Zero::new(stage, WORLD, module).write(&folder, |kind, _, length| state(kind, &[length]));
@@ -43,12 +50,6 @@ fn main() {
     write_distributed(&folder, &tensors);
     drop(tensors);
     compare("torch.distributed.checkpoint", &folder);
-
-    for protocol in [4, 2] {
-        std::fs::create_dir(&folder).unwrap();
-        write_pdparams(&folder.join("model_state.pdparams"), protocol, &decoder(layers));
-        compare(&format!(".pdparams, protocol {protocol}"), &folder);
-    }
 }
 
 /// The weights of a decoder of width 1,024: 13.6 million parameters a layer.
