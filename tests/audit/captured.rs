@@ -148,3 +148,15 @@ fn what_only_a_capture_can_show_points_to_it() {
     scratch.run("replay @healthy.pth --data @train.jsonl").fails(LINE);
     scratch.run("model --set lr=1e-4").says(LINE);
 }
+
+#[test]
+fn a_float16_norm_that_overflows_to_zeros_is_named() {
+    let step = |input: f64, output: f64| {
+        let range = |max| json!([{"dtype": "float16", "shape": [8], "min": 0, "max": max, "nan": 0, "pos_inf": 0, "neg_inf": 0}]);
+        let call = json!({"phase": "forward", "module": "ln", "class": "RMSNorm", "depth": 1, "inputs": range(input), "outputs": range(output)});
+        copy_of("captured-norm").edit_json(MANIFEST, "calls", json!([call])).json("step")
+    };
+    step(300.0, 0.0).finds(&["warning dtype-mismatch/zeroed-norm"]).says("ln took float16 values up to 300");
+    step(300.0, 2.5).finds(&[]);
+    step(3.0, 0.0).finds(&[]);
+}

@@ -111,6 +111,15 @@ def test_a_float16_norm_overflows_during_sampling(replay, mode):
     assert replay("--fix", "dtype=bfloat16", code=1)["fixes"] == []
 
 
+def test_a_float16_rms_norm_overflows_to_zeros():
+    model = LanguageModel()
+    model.layers[1].norm = Apply(lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5))
+    model.layers[0].mlp[3].bias.data += 300
+    with ckpt_audit.capture(model.half(), None, "step"):
+        assert model(batch()["input_ids"])["logits"].isfinite().all()
+    assert alarms() == ["dtype-mismatch/zeroed-norm"]
+
+
 def test_float16_norms_in_a_quantized_model_are_named():
     model = LanguageModel().half().requires_grad_(False)
     model.register_module("packed", nn.Module())

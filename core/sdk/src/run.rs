@@ -51,6 +51,12 @@ impl Run<'_> {
         self.files().iter().filter(|file| file.name() == name).min_by_key(|file| file.origin)
     }
 
+    /// The manifest, if the checkpoint is a step that was captured from a live process. Its metadata lists the
+    /// modules' calls, and its tensors have the dtypes that they trained in.
+    pub fn captured_step(&self) -> Option<&File> {
+        self.file_named("captured-step.json")
+    }
+
     /// Whether all files of the subject, or of its base, were given and read, so that an absent tensor means something.
     pub fn is_whole(&self, origin: Origin) -> bool {
         let files = || self.files().iter().filter(|file| file.origin == origin);

@@ -11,6 +11,7 @@ mod lost_updates;
 mod odd_dtype;
 mod trainables;
 mod unscaled_fp16;
+mod zeroed_norm;
 
 use ckpt_audit_sdk::{Plugin, Report, Result, Rule, Run};
 
@@ -27,6 +28,7 @@ impl Plugin for DtypeMismatch {
         unscaled_fp16::RULE,
         bf16_model_in_fp16::RULE,
         half_norm_in_quantized::RULE,
+        zeroed_norm::RULE,
         odd_dtype::RULE,
         float_index::RULE,
     ];
@@ -40,6 +42,7 @@ impl Plugin for DtypeMismatch {
             unscaled_fp16::check,
             bf16_model_in_fp16::check,
             half_norm_in_quantized::check,
+            zeroed_norm::check,
             odd_dtype::check,
             float_index::check,
         ]

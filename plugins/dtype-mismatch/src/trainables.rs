@@ -26,7 +26,7 @@ pub fn is_lora(tensor: &Tensor) -> bool {
 
 /// Whether this is a captured step, whose tensors have the dtypes that they trained in.
 pub fn is_captured(run: &Run) -> bool {
-    run.file_named("captured-step.json").is_some()
+    run.captured_step().is_some()
 }
 
 /// The dtype that a setting casts tensors to. What was observed in a captured step only sums up their own.

@@ -5,7 +5,8 @@ pub const RULE: Rule = Rule::new(
     "The whole input holds no tensor",
     "The files are valid, and there is nothing in them to load. A filter on names or on requires_grad that matched \
      nothing does this.\n\n\
-     This is an error. A file with no tensor beside others that have some, such as scheduler.pt, is healthy.\n\n\
+     This is an error. A file with no tensor beside others that have some, such as scheduler.pt, is healthy, \
+     and so is a captured step, which leaves out frozen weights.\n\n\
      Check what the script passes to its save function.",
 );
 
@@ -14,7 +15,7 @@ pub fn check(run: &Run, report: &mut Report) -> Result<()> {
     if run.subjects().next().is_some() {
         return Ok(());
     }
-    if run.file_named("captured-step.json").is_some() {
+    if run.captured_step().is_some() {
         report.inapplicable(&RULE, "a captured step leaves out frozen weights");
     } else if files.clone().any(File::is_damaged) {
         report.inapplicable(&RULE, "the files could not be read");

@@ -10,7 +10,9 @@ pub const RULE: Rule = Rule::new(
      adapter changes nothing: it was frozen, left out of the optimizer, or cut off from the loss.\n\n\
      It is a warning when every module is zero. When only some are, as unused experts or a vision tower on text \
      data are, it is a note. The rule is silent when the run is known to be at its start: the saved step is 0, \
-     only rates of 0 were used, or these are starting weights with a recipe and no training state.\n\n\
+     only rates of 0 were used, or these are starting weights with a recipe and no training state. A captured \
+     step is at its start when it is forward only, or when its optimizer holds the adapter and has taken at most one \
+     step.\n\n\
      Check print_trainable_parameters(), and create the optimizer after adding the adapter.",
 );
 
@@ -49,7 +51,7 @@ fn is_at_start(run: &Run) -> bool {
         .filter(|t| t.position.is_some() && t.key() == "step")
         .map(|t| run.number(&Value::Tensor(t.index)));
     let step = recorded.chain(of_optimizer).flatten().reduce(f64::max);
-    if run.file_named("captured-step.json").is_some() {
+    if run.captured_step().is_some() {
         // A captured step shows whether the optimizer holds the adapter at all.
         let trains = run.subjects().any(|t| is_lora(t.key()) && run.files()[t.file].name() == "weights.safetensors");
         return !run.recipe().training || trains && step.is_none_or(|step| step <= 1.0);

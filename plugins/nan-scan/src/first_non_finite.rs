@@ -22,7 +22,7 @@ const SQUARE_OVERFLOWS: f64 = 256.0;
 const HUGE_SCALE: f64 = 1e20;
 
 pub fn check(run: &Run, report: &mut Report) -> Result<()> {
-    let Some(file) = run.file_named("captured-step.json").filter(|file| !file.metadata.is_null()) else {
+    let Some(file) = run.captured_step().filter(|file| !file.metadata.is_null()) else {
         report.inapplicable(&RULE, "not a captured step");
         return Ok(());
     };

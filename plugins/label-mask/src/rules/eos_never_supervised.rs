@@ -14,7 +14,7 @@ A model that is never trained to write one goes on until it reaches the length l
 that is the end token too, with a collator that masks labels by the pad id.
 
 This is a warning. Rows of one length with every token supervised are chunks of running text, and get only a \
-note.
+note. So does the one batch of a captured step.
 
 End each answer with the end token and keep its label: mask padding by position, not by id.",
 );
@@ -79,7 +79,7 @@ impl Check for EosNeverSupervised {
                 found(Severity::Warning, "it is always masked").fix("keep the label of the end token after each answer")
             }
             // One batch of truncated rows says little of the data.
-            None if setup.run.file_named("captured-step.json").is_some() && path.ends_with("rows.jsonl") => {
+            None if setup.run.captured_step().is_some() && path.ends_with("rows.jsonl") => {
                 found(Severity::Note, "no row has it").fix("check the whole data set with --data")
             }
             None => {

@@ -15,7 +15,8 @@ after next: the loss falls, and the text it writes is garbled. A sequence counts
 labels equal a neighbouring id, and more of them do than equal their own. When nothing shows that the trainer is \
 transformers, labels shifted to the left are a note, since other trainers expect them.
 
-When most labels of a sequence equal no nearby id, that is a warning: they were usually tokenized apart from the ids.
+When most labels of a sequence equal no nearby id, that is a warning: they were usually tokenized apart from the ids. \
+In a captured step of a model with code of its own, which may be a tagger, it is a note.
 
 Build the labels as a copy of input_ids, with -100 wherever the loss should not count.",
 )
@@ -95,7 +96,7 @@ impl Check for Misaligned {
             );
             let fix = format!("put the prompt and the answer in one sequence, and {FIX}");
             // A captured model with code of its own may be a tagger.
-            let is_unsure = !setup.is_transformers && setup.run.file_named("captured-step.json").is_some();
+            let is_unsure = !setup.is_transformers && setup.run.captured_step().is_some();
             let finding = if is_unsure { Finding::note(&RULE, message) } else { Finding::warning(&RULE, message) };
             report.add(self.unrelated.attach(rows, finding.fix(fix)));
         }
