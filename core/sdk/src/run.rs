@@ -57,6 +57,12 @@ impl Run<'_> {
         self.file_named("captured-step.json")
     }
 
+    /// The weights that train in a captured step, as they were before its update.
+    pub fn captured_weights(&self) -> impl Iterator<Item = &Tensor> {
+        let is_captured = self.captured_step().is_some();
+        self.subjects().filter(move |tensor| is_captured && self.files()[tensor.file].name() == "weights.safetensors")
+    }
+
     /// Whether all files of the subject, or of its base, were given and read, so that an absent tensor means something.
     pub fn is_whole(&self, origin: Origin) -> bool {
         let files = || self.files().iter().filter(|file| file.origin == origin);

@@ -37,14 +37,17 @@ pub fn cast_by(run: &Run, key: &str) -> Option<Dtype> {
 
 /// The float weights of the model, with its base.
 pub fn weights<'a>(run: &'a Run) -> impl Iterator<Item = &'a Tensor> {
-    run.tensors().iter().filter(|tensor| tensor.role == Role::Weight && tensor.dtype.is_float())
+    run.tensors().iter().filter(|tensor| is_float_weight(tensor))
+}
+
+fn is_float_weight(tensor: &Tensor) -> bool {
+    tensor.role == Role::Weight && tensor.dtype.is_float()
 }
 
 impl<'a> Trainables<'a> {
     pub fn find(run: &'a Run) -> Self {
         let recipe = run.recipe();
-        let own: Vec<_> =
-            run.subjects().filter(|tensor| tensor.role == Role::Weight && tensor.dtype.is_float()).collect();
+        let own: Vec<_> = run.subjects().filter(|tensor| is_float_weight(tensor)).collect();
         let has_adapter = own.iter().any(|tensor| is_lora(tensor));
         // A saved adapter stays as stored, whatever its base is loaded as.
         let deciding = |is_lora: bool, least: Source| {
@@ -63,7 +66,7 @@ impl<'a> Trainables<'a> {
                 let moments = by_parameter.remove(&Some(weight.index)).unwrap_or_default();
                 Trainable { weight: Some(weight), moments, dtype, set_by }
             };
-            let trained = own.into_iter().filter(|tensor| run.files()[tensor.file].name() == "weights.safetensors");
+            let trained = run.captured_weights().filter(|weight| is_float_weight(weight));
             return Self { all: trained.map(of_weight).collect(), is_adapter: recipe.get("trainable_dtype").is_some() };
         }
         if !moments.is_empty() {

@@ -53,7 +53,7 @@ fn is_at_start(run: &Run) -> bool {
     let step = recorded.chain(of_optimizer).flatten().reduce(f64::max);
     if run.captured_step().is_some() {
         // A captured step shows whether the optimizer holds the adapter at all.
-        let trains = run.subjects().any(|t| is_lora(t.key()) && run.files()[t.file].name() == "weights.safetensors");
+        let trains = run.captured_weights().any(|weight| is_lora(weight.key()));
         return !run.recipe().training || trains && step.is_none_or(|step| step <= 1.0);
     }
     match step {

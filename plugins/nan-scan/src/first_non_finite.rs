@@ -210,7 +210,7 @@ impl Step<'_> {
         let after = self.get("optimizer").get("non_finite_after").entries();
         let after: std::collections::HashMap<_, _> =
             after.iter().map(|(name, count)| (name.as_str(), count.as_u64())).collect();
-        let weights = || self.run.subjects().filter(|it| self.run.files()[it.file].name() == "weights.safetensors");
+        let weights = || self.run.captured_weights();
         let added = |weight: &Tensor| {
             (*after.get(weight.name.as_str())?)?.checked_sub(weight.stats?.non_finite()).filter(|&n| n > 0)
         };

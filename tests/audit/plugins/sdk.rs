@@ -1,7 +1,15 @@
 //! The Rust SDK and its test harness.
 
+use std::ffi::c_void;
+use std::ops::{ControlFlow, Range};
+
+use ckpt_audit_sdk::abi::Tables;
+use ckpt_audit_sdk::abi::host::{Handle, Session, Supplier};
 use ckpt_audit_sdk::testing::{Case, Checked, TestRow, TestTensor};
-use ckpt_audit_sdk::{Dtype, Finding, Origin, Plugin, Report, Result, Role, Rule, RuleOption, Run, Source, Value};
+use ckpt_audit_sdk::{
+    DeviceChunk, Dtype, File, Finding, Origin, Plugin, Report, Result, Role, Row, Rule, RuleOption, Run, Source,
+    Tensor, Value,
+};
 use half::{bf16, f16};
 
 use crate::harness::Scratch;
@@ -134,4 +142,66 @@ fn test_tensors_have_the_statistics_that_the_scan_finds() {
     for (at, key) in ["nan", "inf", "zeros", "min", "max", "mean", "rms"].into_iter().enumerate() {
         assert!((scanned[key].as_f64().unwrap() - made.items()[at].as_f64().unwrap()).abs() < 1e-12, "{key}");
     }
+}
+
+#[test]
+fn only_a_captured_step_has_captured_weights() {
+    seeing!(Trained, |run| run.captured_weights().map(|weight| weight.name.as_str()).collect::<String>());
+    let in_file = |name, file| TestTensor::new(name, [1], [0]).file(file);
+    let case = Case::new().tensor(in_file("a", "weights.safetensors")).tensor(in_file("b", "frozen.safetensors"));
+    assert_eq!(seen(case.check::<Trained>()), "".into());
+    assert_eq!(seen(case.file("captured-step.json", Value::Null).check::<Trained>()), "a".into());
+}
+
+type Supplied = std::result::Result<(), String>;
+
+/// Has the stream 7, and gives chunks of two elements whose address tells their encoding.
+struct Device;
+
+impl Supplier for Device {
+    fn stored(&self, _: usize, _: u64, _: &mut [u8]) -> Supplied {
+        Err("read on the host".into())
+    }
+
+    fn floats(&self, _: usize, _: u64, _: &mut [f32]) -> Supplied {
+        Err("read on the host".into())
+    }
+
+    fn rows(&self, _: &mut dyn FnMut(&Row) -> ControlFlow<()>) -> Supplied {
+        Err("read rows".into())
+    }
+
+    fn cuda_stream(&self) -> *mut c_void {
+        std::ptr::without_provenance_mut(7)
+    }
+
+    fn device_chunks(
+        &self,
+        _: usize,
+        elements: Range<u64>,
+        as_floats: bool,
+        visit: &mut dyn FnMut(u64, u64, u64) -> bool,
+    ) -> Supplied {
+        elements.step_by(2).all(|first| visit(first, 2, if as_floats { 3200 } else { 1600 }));
+        Ok(())
+    }
+}
+
+#[test]
+fn chunks_on_the_device_reach_a_rust_plugin() {
+    seeing!(OnDevice, |run| {
+        let mut chunks = Vec::new();
+        let mut note = |it: DeviceChunk| chunks.push((it.first, it.count, it.address, it.stream.addr()));
+        run.device_chunks(&run.tensors()[0], 1..5, &mut note)?;
+        run.stored_device_chunks(&run.tensors()[0], 4..6, &mut note)?;
+        format!("{:?} {chunks:?}", run.cuda_stream().map(|stream| stream.addr()))
+    });
+    let mut weight = Tensor::default();
+    (weight.dtype, weight.shape) = (Dtype::F16, vec![6]);
+    let tables = Tables { files: vec![File::default()], tensors: vec![weight], ..Tables::default() };
+    let outcome = Session::new(&tables, &Device).check(&Handle::linked::<OnDevice>().unwrap(), &[]);
+    let wanted = "Some(7) [(1, 2, 3200, 7), (3, 2, 3200, 7), (4, 2, 1600, 7)]";
+    assert_eq!(outcome.findings[0].evidence[0].1, wanted.into());
+
+    assert!(Case::new().tensor(TestTensor::new("w", [6], [0])).try_check::<OnDevice>().is_err());
 }
