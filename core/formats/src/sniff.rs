@@ -11,7 +11,7 @@ const HEAD: u64 = 512;
 pub fn weights_in(path: &Path) -> Option<(&'static str, bool)> {
     let file = OpenFile::open(path).ok()?;
     let head = file.bytes(0, HEAD).ok()?;
-    match format_of(&file, path) {
+    match by_head(&head, path) {
         Ok(Format::Safetensors) => Some(("safetensors", true)),
         Ok(Format::Torch) => head.windows(9).any(|name| name == b"/data.pkl").then_some(("PyTorch", true)),
         _ => Some((foreign::by_first_bytes(&head)?, false)),
@@ -20,8 +20,11 @@ pub fn weights_in(path: &Path) -> Option<(&'static str, bool)> {
 
 /// Any zip archive is taken for PyTorch's, until its entries are known.
 pub(crate) fn format_of(file: &OpenFile, path: &Path) -> Result<Format, Fault> {
-    let head = file.bytes(0, HEAD)?;
-    match head[..] {
+    by_head(&file.bytes(0, HEAD)?, path)
+}
+
+fn by_head(head: &[u8], path: &Path) -> Result<Format, Fault> {
+    match *head {
         [] => Err(Fault::truncated(0, "it is empty")),
         [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, 0, 0, 0, 0, 0, ..] => Ok(Format::Torch),
         _ if head.starts_with(npy::MAGIC) => Ok(Format::Npy),
@@ -34,7 +37,7 @@ pub(crate) fn format_of(file: &OpenFile, path: &Path) -> Result<Format, Fault> {
         }
         [0x80, 2..=5, ..] => Ok(Format::Pickle),
         _ if head.starts_with(b"L119547037146038801333356L\n") => Ok(Format::Pickle),
-        _ => Err(what_else(&head, path)),
+        _ => Err(what_else(head, path)),
     }
 }
 

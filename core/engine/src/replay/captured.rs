@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use ckpt_audit_formats::captured::{self, GRADIENTS, OPTIMIZER, UPDATED, WEIGHTS};
 use ckpt_audit_formats::{Checkpoint, StoredTensor, saved_optimizers};
+use ckpt_audit_recipe::peak_rate;
 use ckpt_audit_replay::recorded::{Recorded, Trained, is_replayed};
 use ckpt_audit_replay::{Agreement, Error, Fault, Magnitude, Number, Phase, Run, SavedState, Step, Stored};
 use ckpt_audit_sdk::text::list;
@@ -61,9 +62,11 @@ impl Job<'_> {
         let groups = saved.map_or(&[][..], |saved| saved.groups);
         let weights = table.trained(groups, optimizer, &read).map_err(|cause| in_step(&cause))?;
         let (losses, frozen) = (manifest.get("losses").items(), manifest.get("frozen"));
+        let peak_rates: Vec<_> = groups.iter().map(|group| peak_rate([group]).map_or(0.0, |(rate, _)| rate)).collect();
         let recorded = Recorded {
             weights: &weights,
             groups,
+            peak_rates: &peak_rates,
             recipe: &subject.tables.recipe,
             observed: manifest.get("recipe"),
             loss: losses.iter().filter_map(Value::as_f64).reduce(|a, b| a + b).map_or(Number::UNKNOWN, Number),

@@ -45,6 +45,8 @@ pub struct Recorded<'a> {
     pub weights: &'a [Trained],
     /// The optimizer's `param_groups`.
     pub groups: &'a [Value],
+    /// For each group, the greatest rate of its schedule.
+    pub peak_rates: &'a [f64],
     /// The settings that were observed, under any that the user gave.
     pub recipe: &'a Recipe,
     /// The settings that were observed, alone.

@@ -58,20 +58,17 @@ impl Plan {
         let settings = Settings::new(&of_optimizer, &[])?;
 
         let figure = |group: &Value, key: &str| group.get(key).as_f64().unwrap_or(0.0);
-        let peak = |group: &Value| {
-            ["lr", "initial_lr", "max_lr"].map(|key| figure(group, key)).into_iter().fold(0.0, f64::max)
-        };
-        let highest = recorded.groups.iter().map(peak).fold(0.0, f64::max);
+        let highest = recorded.peak_rates.iter().copied().fold(0.0, f64::max);
         let any_decays = recorded.groups.iter().any(|group| figure(group, "weight_decay") > 0.0);
-        let plan_group = |group: &Value| {
+        let plan_group = |(group, &peak): (&Value, &f64)| {
             let is_on = |key: &str| group.get(key).as_bool() == Some(true) || figure(group, key) != 0.0;
             if let Some(key) = REFUSED.iter().find(|key| is_on(key)) {
                 return Err(Error::Setting(format!("replay does not implement the optimizer's {key}")));
             }
             let own = OF_GROUP.into_iter().filter_map(|key| {
                 let value = match (key, is_given(key)) {
-                    ("lr", true) if highest > 0.0 => (settings.lr * peak(group) / highest).into(),
-                    ("lr", false) if rates == Rates::Peak => peak(group).into(),
+                    ("lr", true) if highest > 0.0 => (settings.lr * peak / highest).into(),
+                    ("lr", false) if rates == Rates::Peak => peak.into(),
                     ("weight_decay", true) if any_decays && figure(group, key) == 0.0 => 0.0.into(),
                     ("fused", false) => is_on(key).into(),
                     (_, true) => return None,
@@ -82,7 +79,7 @@ impl Plan {
             let settings = Settings::new(&own.collect::<Assignments>().applied_to(&of_optimizer), &[])?;
             Ok(GroupPlan { settings, nesterov: is_on("nesterov"), maximize: is_on("maximize") })
         };
-        let groups: Vec<_> = recorded.groups.iter().map(plan_group).collect::<Result<_>>()?;
+        let groups: Vec<_> = recorded.groups.iter().zip(recorded.peak_rates).map(plan_group).collect::<Result<_>>()?;
 
         let precision_of = |weight: &Trained| {
             let follows_model = is_given("dtype") && !is_lora(&weight.name);

@@ -52,10 +52,9 @@ pub(super) fn open(set: &RankSet) -> Checkpoint {
         whole.rank_files = indexes;
         return whole;
     }
-    let stale: Vec<_> = names.iter().filter(|name| name.ends_with(".distcp") && !index.files.contains(name)).collect();
+    let unlisted = names.iter().filter(|name| name.ends_with(".distcp") && !index.files.contains(name));
     // A rank with nothing to save writes an empty file.
-    let stale: Vec<_> =
-        stale.into_iter().filter(|name| set.folder.join(name).metadata().is_ok_and(|m| m.len() > 0)).collect();
+    let stale: Vec<_> = unlisted.filter(|name| set.folder.join(name).metadata().is_ok_and(|m| m.len() > 0)).collect();
     if !stale.is_empty() {
         whole.unread.push(format!("{METADATA} does not list {}", list(stale, 3)));
     }
