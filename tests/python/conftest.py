@@ -1,9 +1,33 @@
+import contextlib
 import json
+import os
 import subprocess
+import sys
 
 import pytest
 import torch
 from ckpt_audit._check import find_binary
+from support import DEVICE
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "asserts_on_device: leaves a GPU unusable to its process")
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """On a GPU, a test that ends in a device-side assert gets a process of its own."""
+    if DEVICE == "cpu" or "TEST_IS_ALONE" in os.environ or not pyfuncitem.get_closest_marker("asserts_on_device"):
+        return None
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"{pyfuncitem.path}::{pyfuncitem.name}"]
+    ran = subprocess.run(command, env=os.environ | {"TEST_IS_ALONE": "1"}, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    return True
+
+
+@pytest.fixture(autouse=True)
+def default_device():
+    with contextlib.nullcontext() if DEVICE == "cpu" else torch.device(DEVICE):
+        yield
 
 
 @pytest.fixture(autouse=True)

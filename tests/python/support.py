@@ -1,6 +1,7 @@
 """Small models with code of their own, which no architecture of native replay fits."""
 
 import json
+import os
 from pathlib import Path
 
 import ckpt_audit
@@ -9,6 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+# `cuda` runs the tests on a GPU.
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 VOCABULARY, WIDTH = 48, 32
 FIRST = "nan-scan/first-non-finite"
 
@@ -92,7 +95,7 @@ class VideoChat(nn.Module):
 
     def forward(self, pixel_values, input_ids, labels):
         prefix = self.project(self.vision(pixel_values).mT)
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(DEVICE, torch.float16):
             return self.language(input_ids, labels, prefix)
 
 
@@ -106,7 +109,7 @@ class Apply(nn.Module):
 
 
 def batch(seed=0):
-    ids = torch.randint(VOCABULARY, (3, 8), generator=torch.Generator().manual_seed(seed))
+    ids = torch.randint(VOCABULARY, (3, 8), generator=torch.Generator().manual_seed(seed), device="cpu").to(DEVICE)
     return {"input_ids": ids, "labels": ids.clone()}
 
 
@@ -141,9 +144,13 @@ def manifest(path="step"):
     return json.loads(Path(path, "captured-step.json").read_text(), parse_constant=refuse)
 
 
+def random_state():
+    return torch.get_rng_state() if DEVICE == "cpu" else torch.cuda.get_rng_state()
+
+
 def state_of(model, optimizer):
     moments = [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
-    return [tensor.detach().clone() for tensor in [*model.state_dict().values(), *moments, torch.get_rng_state()]]
+    return [tensor.detach().clone() for tensor in [*model.state_dict().values(), *moments, random_state()]]
 
 
 def identical(one, other):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from ckpt_audit import _folder, _safetensors, _tensors, _trace
 from safetensors.torch import load_file
-from support import Apply, LanguageModel, alarms, batch, blamed, identical, manifest, state_of, step
+from support import DEVICE, Apply, LanguageModel, alarms, batch, blamed, identical, manifest, state_of, step
 from torch import nn
 
 
@@ -26,9 +26,9 @@ def plain(model, optimizer, seed):
 
 
 def everything(model, optimizer, seed):
-    scaler = torch.amp.GradScaler("cpu", 128.0)
+    scaler = torch.amp.GradScaler(DEVICE, 128.0)
     for part in range(2):
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(DEVICE, torch.float16):
             loss = model(**batch(2 * seed + part))["loss"]
         scaler.scale(loss).backward()
     scaler.unscale_(optimizer)
@@ -89,7 +89,9 @@ def test_the_files_hold_the_step_as_the_optimizer_found_it(monkeypatch, held_byt
         "updated": {name: it.flatten() for name, it in model.named_parameters()},
     }
     for name, tensors in wanted.items():
-        torch.testing.assert_close(load_file(f"deep/step/{name}.safetensors"), tensors, rtol=0, atol=0)
+        torch.testing.assert_close(
+            load_file(f"deep/step/{name}.safetensors"), tensors, rtol=0, atol=0, check_device=False
+        )
 
 
 def test_every_module_is_measured_both_ways_in_order():
@@ -107,29 +109,33 @@ def test_every_module_is_measured_both_ways_in_order():
     assert backward[-2]["inputs"][0]["max"] == pytest.approx(3 * model[1][1].weight.max().item())
 
 
-@pytest.mark.parametrize("synchronous", [{"cpu"}, set()])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.float8_e5m2])
-def test_measures_that_wait_for_a_device_agree_with_those_that_do_not(monkeypatch, synchronous, dtype):
-    monkeypatch.setattr(_tensors, "_SYNCHRONOUS", synchronous)
+def test_a_measure_counts_what_is_not_finite_and_ranges_over_the_rest(monkeypatch, dtype):
     monkeypatch.setattr(_tensors, "_PIECE", 3)
     values = torch.tensor([[-2, torch.nan, torch.inf, 0.5], [-torch.inf, -torch.inf, 4, 1]]).to(dtype)
     measures = [_tensors.Measure(it) for it in (values.T, values[:, 3], values[0, 1])]
-    _tensors.settle(measures)
     found = [[it.to_json()[key] for key in ("min", "max", "nan", "pos_inf", "neg_inf")] for it in measures]
     assert found == [[-2, 4, 1, 1, 2], [0.5, 1, 0, 0, 0], [None, None, 1, 0, 0]]
     assert _tensors.all_finite([torch.full((9,), 6e4).half(), torch.ones(2), torch.eye(2).to_sparse()])
     assert not _tensors.all_finite([torch.ones(2), values.float()])
 
 
-def test_no_module_waits_for_a_device(monkeypatch):
-    monkeypatch.setattr(_tensors, "_SYNCHRONOUS", set())
+@pytest.mark.parametrize("is_late", [False, True])
+def test_the_measures_outlive_a_device_that_can_no_longer_be_read(monkeypatch, replay, is_late):
+    def read(tensor, *_, on_host=_safetensors.on_host, **options):
+        if isinstance(tensor, nn.Parameter):
+            raise RuntimeError("device-side assert")
+        return on_host(tensor, **options)
+
     model, optimizer = fresh()
-    model.layers[0].mlp[2] = Apply(lambda x: (x * 0).sqrt())
-    with ckpt_audit.capture(model, optimizer, "step"), monkeypatch.context() as patched:
-        for reader in ("item", "tolist", "__bool__", "__float__"):
-            patched.setattr(torch.Tensor, reader, None)
+    model.layers[0].mlp[2] = Apply(lambda x: x / 0)
+    with pytest.raises(RuntimeError, match="device-side"), ckpt_audit.capture(model, optimizer, "step"):
         model(**batch())["loss"].backward()
-    assert blamed() == ("backward", "layers.0.mlp.2")
+        monkeypatch.setattr(_safetensors, "on_host", read)
+        is_late or optimizer.step()
+    assert blamed() == ("forward", "layers.0.mlp.2") and "device-side" in manifest()["exception"]
+    assert replay(code=1)["baseline"]["first_non_finite"]["site"] == "layers.0.mlp.2"
+    assert os.listdir() == ["step"]
 
 
 def test_a_long_generation_keeps_the_pass_that_breaks(monkeypatch):

@@ -6,6 +6,7 @@ import ckpt_audit
 import pytest
 import torch
 from support import (
+    DEVICE,
     FIRST,
     WIDTH,
     Apply,
@@ -55,7 +56,7 @@ def test_float16_lora_behind_a_vision_encoder(replay):
         assert loss.isfinite()
 
     model = VideoChat()
-    train(model, torch.amp.GradScaler("cpu", enabled=False))
+    train(model, torch.amp.GradScaler(DEVICE, enabled=False))
     report = ckpt_audit.check("step")
     cause = report.findings[0]
     assert (cause.rule, cause.severity) == ("dtype-mismatch/fp16-adam", "error")
@@ -72,7 +73,7 @@ def test_float16_lora_behind_a_vision_encoder(replay):
     cured = VideoChat()
     for parameter in filter(lambda it: it.requires_grad, cured.parameters()):
         parameter.data = parameter.data.float()
-    train(cured, torch.amp.GradScaler("cpu", init_scale=1024))
+    train(cured, torch.amp.GradScaler(DEVICE, init_scale=1024))
     assert alarms() == [] and non_finite_weights(cured) == 0
 
 
@@ -93,13 +94,14 @@ def test_a_half_model_under_adamw(replay):
     assert "before the optimizer" in replay("--fix", "autocast=bfloat16", code=1)["untried"][0]["reason"]
 
 
+@pytest.mark.asserts_on_device
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_float16_norm_overflows_during_sampling(replay, mode):
     model = LanguageModel()
     model.layers[1].norm = HalfNorm()
     model.layers[0].mlp[3].bias.data += 300
     model.half().eval()
-    with pytest.raises(RuntimeError, match="probability tensor contains"):
+    with pytest.raises(RuntimeError, match="probability tensor contains|device-side assert"):
         with ckpt_audit.capture(model, None, "step"), mode():
             torch.multinomial(model(batch()["input_ids"])["logits"][:, -1].softmax(-1), 1)
     assert alarms() == [FIRST] and blamed() == ("forward", "layers.1.norm")
@@ -109,6 +111,16 @@ def test_a_float16_norm_overflows_during_sampling(replay, mode):
     assert replayed["baseline"]["first_non_finite"]["site"] == "layers.1.norm"
     assert replayed["captured"]["replayed"] == [] and "capture again" in replayed["captured"]["advice"]
     assert replay("--fix", "dtype=bfloat16", code=1)["fixes"] == []
+
+
+@pytest.mark.asserts_on_device
+def test_a_loss_inside_the_model_refuses_nan():
+    loss = Apply(lambda x: F.binary_cross_entropy(x, torch.ones_like(x)))
+    model = nn.Sequential(nn.Linear(4, 4), Apply(lambda x: x * 0 / 0), nn.Sigmoid(), loss)
+    with pytest.raises(RuntimeError, match="between 0 and 1|device-side assert"):
+        with ckpt_audit.capture(model, torch.optim.AdamW(model.parameters()), "step"):
+            model(torch.ones(2, 4))
+    assert blamed() == ("forward", "1")
 
 
 def test_a_float16_rms_norm_overflows_to_zeros():
@@ -233,6 +245,7 @@ def test_a_bad_batch_and_a_bad_frozen_weight_are_named():
     assert first_non_finite().tensors == ["language.layers.1.mlp.0.weight"]
 
 
+@pytest.mark.asserts_on_device
 def test_the_label_rules_read_the_batch():
     model = LanguageModel()
     optimizer = torch.optim.AdamW(model.parameters())
@@ -241,17 +254,17 @@ def test_the_label_rules_read_the_batch():
     assert alarms() == ["label-mask/no-supervised-tokens", FIRST] and blamed() == ("loss", "loss")
 
     ids = batch()["input_ids"] + 40
-    with pytest.raises(IndexError), ckpt_audit.capture(model, optimizer, "step"):
+    with pytest.raises((IndexError, RuntimeError)) as raised, ckpt_audit.capture(model, optimizer, "step"):
         model(ids, ids)
-    assert alarms() == ["label-mask/out-of-range"] and manifest()["exception"].startswith("IndexError")
+    assert alarms() == ["label-mask/out-of-range"] and manifest()["exception"].startswith(raised.typename)
 
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_step_that_the_scaler_skips_is_a_note(replay, fused):
     model = LanguageModel()
-    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=fused), torch.amp.GradScaler("cpu", 2.0**30)
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=fused), torch.amp.GradScaler(DEVICE, 2.0**30)
     with ckpt_audit.capture(model, optimizer, "step"):
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(DEVICE, torch.float16):
             loss = model(**batch())["loss"]
         scaler.scale(loss).backward()
         scaler.step(optimizer)
@@ -265,7 +278,7 @@ def test_a_scaler_that_refuses_float16_gradients(replay, scale):
     model = LanguageModel().half().eval()
     model(**batch())["loss"].backward()
     norm = torch.nn.utils.get_total_norm([it.grad.float() for it in model.parameters()]).item()
-    optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu", scale)
+    optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler(DEVICE, scale)
     optimizer.zero_grad()
     with pytest.raises(ValueError, match="unscale FP16"), ckpt_audit.capture(model, optimizer, "step"):
         scaler.scale(model(**batch())["loss"]).backward()

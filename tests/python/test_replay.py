@@ -3,7 +3,7 @@
 import ckpt_audit
 import pytest
 import torch
-from support import LanguageModel, batch, manifest, step
+from support import DEVICE, LanguageModel, batch, manifest, step
 from torch.optim import SGD, Adam, AdamW
 
 OPTIMIZERS = {
@@ -43,11 +43,11 @@ def test_every_weight_matches_on_the_first_step_and_a_later_one(replay, name, dt
 @pytest.mark.parametrize(("fused", "clips"), [(False, True), (True, True), (True, False)])
 def test_scaling_clipping_and_accumulation_are_observed(replay, fused, clips):
     model = LanguageModel()
-    optimizer, scaler = AdamW(model.parameters(), fused=fused), torch.amp.GradScaler("cpu", 256.0)
+    optimizer, scaler = AdamW(model.parameters(), fused=fused), torch.amp.GradScaler(DEVICE, 256.0)
     with ckpt_audit.capture(model, optimizer, "step"):
         total = 0
         for seed in range(2):
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(DEVICE, torch.float16):
                 loss = model(**batch(seed))["loss"] / 2
             scaler.scale(loss).backward()
             total += loss.item()

@@ -13,13 +13,18 @@ import torch
 import transformers
 import trl
 from accelerate.state import AcceleratorState
-from support import alarms, blamed, identical, manifest
+from support import DEVICE, alarms, blamed, identical, manifest
+
+
+@pytest.fixture(autouse=True)
+def default_device():
+    """A data loader needs it to be the CPU."""
 
 
 def llama():
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, pad_token_id=0, **sizes))
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, pad_token_id=0, **sizes)).to(DEVICE)
 
 
 def rows(count=8):
@@ -29,7 +34,13 @@ def rows(count=8):
 
 def arguments(kind=transformers.TrainingArguments, **given):
     AcceleratorState._reset_state(reset_partial_state=True)
-    quiet = {"output_dir": "run", "use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_strategy": "no"}
+    quiet = {
+        "output_dir": "run",
+        "use_cpu": DEVICE == "cpu",
+        "report_to": [],
+        "disable_tqdm": True,
+        "logging_strategy": "no",
+    }
     return kind(**{**quiet, "max_steps": 4, "per_device_train_batch_size": 2, "save_strategy": "no", **given})
 
 
@@ -99,7 +110,7 @@ def test_peft_with_gradient_checkpointing(replay, is_half):
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, modules_to_save=None, target_modules=["q_proj", "v_proj"])
     model = peft.get_peft_model(model, config, autocast_adapter_dtype=not is_half).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    ids = torch.tensor([row["input_ids"] for row in rows(2)])
+    ids = torch.tensor([row["input_ids"] for row in rows(2)], device=DEVICE)
     with ckpt_audit.capture(model, optimizer, "step"):
         model(input_ids=ids, labels=ids).loss.backward()
         optimizer.step()
@@ -110,18 +121,20 @@ def test_peft_with_gradient_checkpointing(replay, is_half):
         assert ckpt_audit.check("step").findings == []
 
 
+@pytest.mark.asserts_on_device
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_generate(attention):
     model = llama().half().eval()
     model.set_attn_implementation(attention)
-    prompt = {"input_ids": torch.tensor([[0, 0, 5], [6, 7, 8]]), "attention_mask": torch.tensor([[0, 0, 1], [1, 1, 1]])}
+    ids = torch.tensor([[0, 0, 5], [6, 7, 8]], device=DEVICE)
+    prompt = {"input_ids": ids, "attention_mask": (ids > 0).long()}
     alone = model.generate(**prompt, max_new_tokens=4)
     with ckpt_audit.capture(model, None, "step"):
         assert torch.equal(model.generate(**prompt, max_new_tokens=4), alone)
     assert ckpt_audit.check("step").findings == []
 
     model.model.layers[1].mlp.up_proj.weight.data.fill_(3e4)
-    with pytest.raises(RuntimeError, match="probability tensor"), ckpt_audit.capture(model, None, "step"):
+    with pytest.raises(RuntimeError, match="probability|device-side"), ckpt_audit.capture(model, None, "step"):
         model.generate(**prompt, max_new_tokens=4, do_sample=True)
     assert blamed() == ("forward", "model.layers.1.mlp.up_proj")
 

@@ -4,7 +4,19 @@ import ckpt_audit
 import pytest
 import torch
 from ckpt_audit import _folder, _rerun
-from support import Apply, LanguageModel, alarms, batch, blamed, identical, manifest, state_of, step
+from support import (
+    DEVICE,
+    Apply,
+    LanguageModel,
+    alarms,
+    batch,
+    blamed,
+    identical,
+    manifest,
+    random_state,
+    state_of,
+    step,
+)
 from torch import nn
 
 
@@ -49,10 +61,10 @@ def test_a_fault_that_dropout_decides_is_met_again():
     with pytest.raises(ckpt_audit.AuditFailed):
         for _ in range(500):
             model(torch.randn(2, 1)).sum().backward()
-            random_state, buffers = torch.get_rng_state(), [it.clone() for it in model.buffers()]
+            before, buffers = random_state(), [it.clone() for it in model.buffers()]
             optimizer.step()
     assert blamed() == ("forward", "3") and manifest()["step_number"] > 1
-    assert identical([random_state, *buffers], [torch.get_rng_state(), *model.buffers()])
+    assert identical([before, *buffers], [random_state(), *model.buffers()])
 
 
 @pytest.mark.parametrize("room", [0, 1 << 20])
@@ -85,10 +97,10 @@ def test_a_gradient_that_is_spoilt_after_clipping_is_caught():
 
 
 def scaled_steps(model, fused, steps, inputs=None, scale=2.0**24):
-    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=fused), torch.amp.GradScaler("cpu", scale)
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=fused), torch.amp.GradScaler(DEVICE, scale)
     with ckpt_audit.watch(model, optimizer, "step"):
         for _ in range(steps):
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(DEVICE, torch.float16):
                 loss = model(**inputs or batch())["loss"]
             scaler.scale(loss).backward()
             scaler.step(optimizer)

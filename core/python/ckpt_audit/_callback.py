@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from transformers import TrainerCallback
 
-from ._check import FailOn, StrPath, check
+from ._check import FailOn, StrPath, check, several
 from ._observer import Seen
 from ._record import Record
 from ._report import AuditError, AuditFailed, Report
@@ -41,7 +41,7 @@ class AuditCallback(TrainerCallback):
         plugins: StrPath | Iterable[StrPath] = (),
     ) -> None:
         self._path = path
-        plugins = plugins if isinstance(plugins, (str, os.PathLike)) else list(plugins)
+        plugins = several(plugins)
         self._options: dict[str, Any] = {"settings": settings, "fail_on": fail_on, "policy": policy, "plugins": plugins}
         self._watch: Watch | None = None
         self._is_batch_checked = False

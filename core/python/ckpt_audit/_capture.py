@@ -5,18 +5,20 @@ from __future__ import annotations
 import logging
 from pathlib import Path
 from types import TracebackType
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ._check import StrPath
 from ._observer import Observer, Seen
-from ._record import Record
+from ._record import Record, describe
 from ._report import AuditError
 from ._subject import Subject, own_folder
 from ._trace import Trace
 
 _log = logging.getLogger("ckpt_audit")
+_CAPTURED = "The step that raised is captured; run `audit %s`"
 
 
 def capture(model: nn.Module, optimizer: Optimizer | None, path: StrPath) -> Capture:
@@ -59,16 +61,31 @@ class Capture(Observer):
             if not self._trace.batch.calls and self._record.outcome == "not-called":
                 self._record.draft.discard()
                 raise AuditError("nothing was captured: the block called neither this model nor this optimizer")
-            self._record.publish(seen, self._trace)
+            # A GPU reports a failed assert late, perhaps only to this read.
+            if (late := self._publish(seen)) is not None:
+                _log.warning(_CAPTURED, self.path)
+                raise late
         elif isinstance(error, Exception):
             try:
-                self._record.publish(seen, self._trace, exception=f"{type(error).__name__}: {error}"[:500])
-                _log.warning("The step that raised is captured; run `audit %s`", self.path)
+                self._publish(seen, exception=describe(error))
+                _log.warning(_CAPTURED, self.path)
             except Exception as cause:
                 # The block's own exception matters more.
                 _log.warning("The step that raised could not be written to %s: %s", self.path, cause)
         else:
             self._record.draft.discard()
+
+    def _publish(self, seen: Seen, **facts: Any) -> RuntimeError | None:
+        """Where the device can no longer be read, writes the batch and the measures alone, and returns its error."""
+        try:
+            self._record.publish(seen, self._trace, **facts)
+        except AuditError:
+            raise
+        except RuntimeError as error:
+            facts = {"exception": describe(error)} | facts
+            Record(self._subject, self.path).publish(Seen(), self._trace, is_brief=True, **facts)
+            return error
+        return None
 
     def _before_backward(self, roots: list[Tensor]) -> None:
         self._trace.claim_rest(roots)

@@ -38,10 +38,10 @@ def check(
         raise TypeError("check() needs a checkpoint file or folder")
     flags: list[tuple[str, StrPath | None]] = [("data", data), ("base", base), ("fail-on", fail_on)]
     flags += [("policy", policy or None), ("device", None if device is None else str(device))]
-    flags += [("config", path) for path in _several(config)]
+    flags += [("config", path) for path in several(config)]
     flags += [("set", f"{key}={_spell(value)}") for key, value in (settings or {}).items()]
-    flags += [("require", name) for name in _several(require)]
-    flags += [("plugin-dir" if os.path.isdir(path) else "plugin", path) for path in _several(plugins)]
+    flags += [("require", name) for name in several(require)]
+    flags += [("plugin-dir" if os.path.isdir(path) else "plugin", path) for path in several(plugins)]
     options = [f"--{flag}={os.fspath(value)}" for flag, value in flags if value is not None]
     options += ["--no-policy"] if policy is False else []
     command = [find_binary(), "--format=json", *options, "--", *(os.fspath(path) for path in paths)]
@@ -76,7 +76,7 @@ def find_binary() -> str:
     raise AuditError(f"the `audit` binary is missing; install {DISTRIBUTION} again, or set AUDIT_BINARY to its path")
 
 
-def _several(given: StrPath | Iterable[StrPath]) -> list[StrPath]:
+def several(given: StrPath | Iterable[StrPath]) -> list[StrPath]:
     return [given] if isinstance(given, (str, os.PathLike)) else list(given)
 
 

@@ -89,7 +89,7 @@ class Record:
             observed = _recipe.observe(self._subject, seen, trace.autocasts) | self._learnt
             observed |= self._write_rows(trace, has_failed="exception" in facts, is_brief=is_brief)
             manifest = {**self._origin(), "recipe": observed | (recipe or {}), **self._step(seen), "losses": losses}
-            draft.publish(manifest | {"dropped_calls": trace.dropped, **facts}, [c.to_json() for c in trace.settled()])
+            draft.publish(manifest | {"dropped_calls": trace.dropped, **facts}, [it.to_json() for it in trace.calls()])
         finally:
             draft.discard()
 
@@ -186,6 +186,11 @@ class Record:
         self.draft.write_lines("rows.jsonl", (json.dumps(row) for rows in batches for row in rows))
         reduction = "step" if trace.batch.counts_step_labels else "micro-batch"
         return {"batch_size": len(batches[0]), "order": "file", "loss_reduction": reduction}
+
+
+def describe(error: BaseException) -> str:
+    """An exception as the manifest has it."""
+    return f"{type(error).__name__}: {error}"[:500]
 
 
 def _option(value: object) -> object:

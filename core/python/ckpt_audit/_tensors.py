@@ -1,4 +1,4 @@
-"""Finds the tensors in nested values, and measures them without waiting for their device."""
+"""Finds the tensors in nested values, and measures them."""
 
 from __future__ import annotations
 
@@ -14,8 +14,6 @@ from torch import Tensor
 _DEEPEST = 6
 # Counting makes temporaries several times the size of what is counted.
 _PIECE = 1 << 25
-# Where reading a result costs no wait.
-_SYNCHRONOUS = {"cpu"}
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -58,15 +56,16 @@ def tensors_in(value: object, name: str = "", depth: int = 0) -> Iterator[tuple[
 
 
 class Measure:
-    """A tensor's range over its finite values, and its counts of the others. Read them after `settle`."""
+    """A tensor's range over its finite values, and its counts of the others.
 
-    __slots__ = ("dtype", "shape", "low", "high", "counts", "pending")
+    They are read from the device at once. A NaN often ends in a device-side assert, after which nothing can be.
+    """
+
+    __slots__ = ("dtype", "shape", "low", "high", "counts")
 
     def __init__(self, tensor: Tensor) -> None:
         self.dtype, self.shape = tensor.dtype, tuple(tensor.shape)
-        self.low, self.high = math.inf, -math.inf
         self.counts = [0, 0, 0]
-        self.pending: list[tuple[Tensor, Tensor]] = []
 
         values = tensor.detach().as_subclass(Tensor)
         values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
@@ -74,15 +73,17 @@ class Measure:
         if not values.is_contiguous():
             # Most such tensors are transposed, and reading those in memory order saves a copy.
             values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
-        is_synchronous = values.device.type in _SYNCHRONOUS
-        if is_synchronous:
-            low, high = (end.item() for end in torch.aminmax(values))
-            if math.isfinite(low) and math.isfinite(high):
-                self.low, self.high = low, high
-                return
-        self.pending = [_summarise(piece) for piece in values.reshape(-1).split(_PIECE)]
-        if is_synchronous:
-            settle([self])
+        self.low, self.high = (end.item() for end in torch.aminmax(values))
+        if not (math.isfinite(self.low) and math.isfinite(self.high)):
+            self.low, self.high = math.inf, -math.inf
+            for piece in values.reshape(-1).split(_PIECE):
+                self._add(piece)
+
+    def _add(self, values: Tensor) -> None:
+        self.low = min(self.low, values.nan_to_num(*[math.inf] * 3).amin().item())
+        self.high = max(self.high, values.nan_to_num(*[-math.inf] * 3).amax().item())
+        for at, is_kind in enumerate((torch.isnan, torch.isposinf, torch.isneginf)):
+            self.counts[at] += int(is_kind(values).count_nonzero())
 
     @property
     def non_finite(self) -> int:
@@ -94,31 +95,9 @@ class Measure:
         return {"dtype": dtype_name(self.dtype), "shape": self.shape, "min": low, "max": high, **counts}
 
 
-def _summarise(values: Tensor) -> tuple[Tensor, Tensor]:
-    ends = [values.nan_to_num(*[math.inf] * 3).amin(), values.nan_to_num(*[-math.inf] * 3).amax()]
-    counts = [values.isnan().count_nonzero(), values.isposinf().count_nonzero(), values.isneginf().count_nonzero()]
-    return torch.stack(ends), torch.stack(counts)
-
-
-def settle(measures: Iterable[Measure]) -> None:
-    """Brings pending results to the host, with one wait for each device and dtype."""
-    alike: dict[object, list[tuple[Measure, Tensor, Tensor]]] = defaultdict(list)
-    for measure in measures:
-        for ends, counts in measure.pending:
-            alike[ends.device, ends.dtype].append((measure, ends, counts))
-        measure.pending = []
-    for pieces in alike.values():
-        all_ends = torch.stack([ends for _, ends, _ in pieces]).tolist()
-        all_counts = torch.stack([counts for _, _, counts in pieces]).tolist()
-        for (measure, _, _), (low, high), more in zip(pieces, all_ends, all_counts, strict=True):
-            measure.low, measure.high = min(measure.low, low), max(measure.high, high)
-            measure.counts = [count + added for count, added in zip(measure.counts, more, strict=True)]
-
-
 def count_non_finite(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, int]:
     """How many NaN and infinite values there are in each tensor that has any."""
     measures = {name: Measure(tensor) for name, tensor in tensors if is_measurable(tensor)}
-    settle(measures.values())
     return {name: measure.non_finite for name, measure in measures.items() if measure.non_finite}
 
 
@@ -129,7 +108,7 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
         by_device[tensor.device].append(tensor._values() if tensor.is_sparse else tensor)
     with torch.no_grad():
         for device, group in by_device.items():
-            totals = [it.sum() for it in group] if device.type in _SYNCHRONOUS else torch._foreach_norm(group)
+            totals = [it.sum() for it in group] if device.type == "cpu" else torch._foreach_norm(group)
             # A total can overflow although every value is finite.
             looks_finite = torch.stack(list(totals)).isfinite().tolist()
             if count_non_finite((str(at), group[at]) for at, is_finite in enumerate(looks_finite) if not is_finite):

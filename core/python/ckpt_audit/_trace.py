@@ -21,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from . import _hooks
 from ._batch import Batch, name_arguments
 from ._subject import Subject
-from ._tensors import Measure, dtype_name, is_measurable, settle, tensors_in
+from ._tensors import Measure, dtype_name, is_measurable, tensors_in
 
 # A long generation makes millions of calls.
 _MOST_CALLS = 20_000
@@ -168,8 +168,8 @@ class Trace:
         if self._is_on:
             self._claim(roots, self._outside())
 
-    def settled(self) -> list[Forward | Backward]:
-        settle(measure for call in self._calls for measure in call.measures())
+    def calls(self) -> list[Forward | Backward]:
+        """In order, once it is worked out which non-finite gradients reached a leaf."""
         gradients = [it for call in self._calls if isinstance(call, Backward) for it in call.gradients]
         for gradient in sorted(gradients, key=lambda it: -it.time):
             if gradient.maker and gradient.measure.non_finite and not gradient.is_absorbed:
@@ -178,7 +178,7 @@ class Trace:
 
     def has_non_finite(self) -> bool:
         """Whether anything was NaN or infinite, leaving out minus infinity, which masks are made of."""
-        return any(any(measure.counts[:2]) for call in self.settled() for measure in call.measures())
+        return any(any(measure.counts[:2]) for call in self._calls for measure in call.measures())
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         frames, is_rerun = self._stack.frames, _hooks.in_backward()

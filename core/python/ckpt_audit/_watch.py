@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from ._check import StrPath, check
 from ._observer import OBSERVERS, Observer, Seen
-from ._record import Record
+from ._record import Record, describe
 from ._report import AuditError, AuditFailed, Report
 from ._rerun import Passes
 from ._subject import Subject, own_folder
@@ -134,7 +134,7 @@ class Watch(Observer):
         try:
             self._rerun(trace)
         except Exception as error:
-            facts["exception"] = f"{type(error).__name__}: {error}"[:500]
+            facts["exception"] = describe(error)
         if not trace.batch.calls:
             self._passes.copy_batch(trace)
         try:
