@@ -24,11 +24,17 @@ use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
+/// As in `audit`.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// As `datasets` writes them.
 const ROWS_IN_BATCH: usize = 1000;
 const VOCABULARY: u64 = 49_152;
 const END_TOKEN: i64 = 2;
 const RUNS: usize = 3;
+/// Names the file that a process is to measure.
+const ALONE: &str = "ROWS_BENCH_FILE";
 const PYTHON_LOOP: &str = "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)";
 
 struct Host(Dataset);
@@ -49,13 +55,19 @@ impl Supplier for Host {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
+    if let Some(path) = std::env::var_os(ALONE) {
+        let mut times = (0..RUNS).map(|_| time(|| audit(path.as_ref()))).collect::<Result<Vec<_>, _>>()?;
+        times.sort_by(f64::total_cmp);
+        print!("{} {}", times[RUNS / 2], peak_memory());
+        return Ok(());
+    }
     let wanted: usize = std::env::args().find_map(|word| word.parse().ok()).unwrap_or(1000);
     for mean_tokens in [512, 32] {
         let file = tempfile::NamedTempFile::new()?;
         let (rows, bytes) = write_json(file.path(), mean_tokens, wanted * 1_000_000)?;
-        let (megabytes, ours) = (bytes as f64 / 1e6, median_time(file.path())?);
+        let (megabytes, (ours, memory)) = (bytes as f64 / 1e6, measure(file.path())?);
         println!("{megabytes:.0} MB in rows of about {mean_tokens} tokens");
-        println!("  label-mask  {ours:.2} s, {:.0} MB/s, peak memory {}", megabytes / ours, peak_memory());
+        println!("  label-mask  {ours:.2} s, {:.0} MB/s, peak memory {memory}", megabytes / ours);
         match time(|| python(file.path())) {
             Ok(theirs) => println!("  Python      {theirs:.2} s, {:.1} times as long", theirs / ours),
             Err(cause) => println!("  Python      not measured: {cause}"),
@@ -64,8 +76,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         let schema = columns(&[]).schema();
         let snappy = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
         let report = |name: &str| {
-            let (seconds, size) = (median_time(file.path())?, file.path().metadata()?.len() as f64 / 1e6);
-            let (ratio, memory) = (seconds / ours, peak_memory());
+            let ((seconds, memory), size) = (measure(file.path())?, file.path().metadata()?.len() as f64 / 1e6);
+            let ratio = seconds / ours;
             println!(
                 "  {name:<10}  {seconds:.2} s for {size:.0} MB, {ratio:.2} times as long as JSON, peak memory {memory}"
             );
@@ -79,12 +91,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn median_time(path: &Path) -> Result<f64, Box<dyn Error>> {
-    // Linux then counts the peak afresh, without what writing the file took.
-    _ = fs::write("/proc/self/clear_refs", "5");
-    let mut times = (0..RUNS).map(|_| time(|| audit(path))).collect::<Result<Vec<_>, _>>()?;
-    times.sort_by(f64::total_cmp);
-    Ok(times[RUNS / 2])
+/// The median time and the peak memory, in a process that holds nothing from writing the file.
+fn measure(path: &Path) -> Result<(f64, String), Box<dyn Error>> {
+    let ran = Command::new(std::env::current_exe()?).env(ALONE, path).output()?;
+    let said = String::from_utf8(ran.stdout)?;
+    let (seconds, memory) = said.split_once(' ').ok_or_else(|| String::from_utf8_lossy(&ran.stderr).into_owned())?;
+    Ok((seconds.parse()?, memory.to_owned()))
 }
 
 fn time(work: impl Fn() -> Result<(), Box<dyn Error>>) -> Result<f64, Box<dyn Error>> {

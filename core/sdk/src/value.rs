@@ -30,11 +30,13 @@ impl Value {
     }
 
     /// The value under `key`, or `Null` when there is none, so that look-ups chain.
+    #[inline]
     pub fn get(&self, key: &str) -> &Value {
         self.entries().iter().rfind(|(name, _)| name == key).map_or(&Value::Null, |(_, value)| value)
     }
 
     /// Whether this is a map with `key`, even one whose value is `Null`.
+    #[inline]
     pub fn has(&self, key: &str) -> bool {
         self.entries().iter().any(|(name, _)| name == key)
     }

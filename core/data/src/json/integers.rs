@@ -7,7 +7,9 @@
 pub fn leading_list(text: &[u8]) -> Option<(Vec<i64>, usize)> {
     let mut at = text.len() - text.trim_ascii_start().strip_prefix(b"[")?.len();
     let end = at + memchr::memchr(b']', &text[at..])?;
-    let mut integers = Vec::with_capacity(memchr::memchr_iter(b',', &text[at..end]).count() + 1);
+    // Counting the commas of a short list takes longer than its spare room costs.
+    let most = if end - at < 512 { (end - at) / 3 } else { memchr::memchr_iter(b',', &text[at..end]).count() };
+    let mut integers = Vec::with_capacity(most + 1);
     loop {
         let word = word_at(text, at);
         // Masks and ignored labels come in long runs.

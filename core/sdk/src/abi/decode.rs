@@ -35,7 +35,9 @@ pub unsafe fn each<T: Copy + Default + 'static>(list: *const *const T, count: us
 }
 
 pub unsafe fn text(text: AuditText) -> String {
-    String::from_utf8_lossy(slice(text.data, text.length)).into_owned()
+    let bytes = slice(text.data, text.length);
+    // The strict check is several times as fast, and every row's column names come through here.
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes).into_owned(), str::to_owned)
 }
 
 pub unsafe fn value(raw: &AuditValue) -> Value {

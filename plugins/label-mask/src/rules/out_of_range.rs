@@ -60,8 +60,12 @@ impl Check for OutOfRange {
             for &id in sequence.input_ids.iter().filter(|&&id| id as u64 >= limit as u64) {
                 if id < 0 { &mut self.negative_ids } else { &mut self.too_large }.add(row, id);
             }
-            for &label in sequence.labels.iter().filter(|&&label| label as u64 >= limit as u64 && label != IGNORE_INDEX)
-            {
+            let is_outside = |label: &i64| (*label as u64 >= limit as u64) & (*label != IGNORE_INDEX);
+            // A pass with no branch clears nearly every row.
+            if !sequence.labels.iter().fold(false, |any, label| any | is_outside(label)) {
+                continue;
+            }
+            for label in sequence.labels.iter().copied().filter(is_outside) {
                 if label >= 0 {
                     self.too_large.add(row, label);
                 } else if !self.negative_ids.values.contains(&label) {
