@@ -243,7 +243,11 @@ def test_what_cannot_be_followed_is_refused():
     engine = type("DeepSpeedEngine", (nn.Module,), {"__module__": "deepspeed.runtime.engine"})
     compiled_inside = nn.Sequential(nn.Linear(2, 2))
     compiled_inside[0].compile()
+    threaded = nn.DataParallel(nn.Linear(2, 2))
+    threaded.device_ids = [0, 1]
     refused = [
+        (threaded, "DataParallel over several devices"),
+        (torch.jit.trace(nn.Linear(2, 2), torch.ones(2)), "TorchScript"),
         (torch.compile(model), "torch.compile"),
         (compiled_inside, "torch.compile"),
         (engine(), "DeepSpeed"),
