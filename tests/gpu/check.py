@@ -19,13 +19,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 import benchmark
+import package
 import replays
 import scans
 from machine import ROOT, Machine, Result
 
 Part = Callable[[Machine], Iterator[Result]]
 
-# Each with the seconds that it may take, beside any that earlier parts left. They add up to less than eight minutes.
+# Each with the seconds that it may take, beside any that other parts left. They add up to less than eight minutes.
 PARTS: dict[str, tuple[Part, int]] = {
     "scan": (scans.agreement, 35),
     "plugin": (scans.plugins, 15),
@@ -35,6 +36,7 @@ PARTS: dict[str, tuple[Part, int]] = {
     "scan-speed": (benchmark.scan, 65),
     "replay-speed": (benchmark.replay, 100),
     "sanitizer": (scans.sanitizer, 70),
+    "python": (package.tests, 25),
 }
 
 
@@ -66,6 +68,7 @@ def main() -> int:
         if options.rehearse:
             subprocess.run([ROOT / "tests/gpu/stand-in/build", machine.scratch / "driver"], check=True)
             machine.rehearse_on(machine.scratch / "driver")
+        machine.deadline += sum(seconds for name, (_, seconds) in PARTS.items() if name not in options.only.split(","))
         for name in options.only.split(","):
             for result in run_part(name, machine):
                 print(f"[{time.monotonic() - start:3.0f} s] {result}", flush=True)

@@ -81,15 +81,18 @@ class Machine:
                 raise
         return Ran(process.returncode, stdout, stderr, time.monotonic() - start, line)
 
-    def audit(self, binary: Path, device: str, *arguments: Word, under: tuple[Word, ...] = ()) -> Ran:
-        """Relative paths are samples."""
+    def environment(self) -> dict[str, str]:
         # Without a cache that it can write to, the driver would compile candle's kernels again for every run.
         cache = {
             "CUDA_CACHE_PATH": f"{tempfile.gettempdir()}/audit-cuda-cache-{os.getuid()}",
             "CUDA_CACHE_DISABLE": "0",
         }
-        environment = os.environ | cache | {"LD_LIBRARY_PATH": ":".join(self.libraries)}
-        return self.run(*under, binary, *arguments, "--device", device, "--format", "json", environment=environment)
+        return os.environ | cache | {"LD_LIBRARY_PATH": ":".join(self.libraries)}
+
+    def audit(self, binary: Path, device: str, *arguments: Word, under: tuple[Word, ...] = ()) -> Ran:
+        """Relative paths are samples."""
+        flags = ["--device", device, "--format", "json"]
+        return self.run(*under, binary, *arguments, *flags, environment=self.environment())
 
     def pytorch(self, *arguments: Word) -> Ran:
         device = "cpu" if self.rehearses else self.gpu
