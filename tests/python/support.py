@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import ckpt_audit
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -119,6 +120,13 @@ def step(model, optimizer, inputs=None):
     optimizer.step()
     optimizer.zero_grad()
     return loss.item()
+
+
+def refused(kind, match=None):
+    """Expects the error that PyTorch raises on a CPU, which on a GPU is a device-side assert."""
+    if DEVICE != "cpu":
+        kind, match = RuntimeError, "device-side assert"
+    return pytest.raises(kind, match=match)
 
 
 def alarms(report=None):

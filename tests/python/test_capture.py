@@ -89,9 +89,9 @@ def test_the_files_hold_the_step_as_the_optimizer_found_it(monkeypatch, held_byt
         "updated": {name: it.flatten() for name, it in model.named_parameters()},
     }
     for name, tensors in wanted.items():
-        torch.testing.assert_close(
-            load_file(f"deep/step/{name}.safetensors"), tensors, rtol=0, atol=0, check_device=False
-        )
+        on_host = {key: it.cpu() for key, it in tensors.items()}
+        with torch.device("cpu"):
+            torch.testing.assert_close(load_file(f"deep/step/{name}.safetensors"), on_host, rtol=0, atol=0)
 
 
 def test_every_module_is_measured_both_ways_in_order():
@@ -116,8 +116,14 @@ def test_a_measure_counts_what_is_not_finite_and_ranges_over_the_rest(monkeypatc
     measures = [_tensors.Measure(it) for it in (values.T, values[:, 3], values[0, 1])]
     found = [[it.to_json()[key] for key in ("min", "max", "nan", "pos_inf", "neg_inf")] for it in measures]
     assert found == [[-2, 4, 1, 1, 2], [0.5, 1, 0, 0, 0], [None, None, 1, 0, 0]]
+
+
+@pytest.mark.parametrize("summed_on", [{"cpu"}, set()])
+def test_sums_and_norms_agree_on_what_is_finite(monkeypatch, summed_on):
+    monkeypatch.setattr(_tensors, "_SUMMED_ON", summed_on)
     assert _tensors.all_finite([torch.full((9,), 6e4).half(), torch.ones(2), torch.eye(2).to_sparse()])
-    assert not _tensors.all_finite([torch.ones(2), values.float()])
+    for odd in (torch.nan, torch.inf, -torch.inf):
+        assert not _tensors.all_finite([torch.ones(2), torch.tensor([-2, odd, 0.5])])
 
 
 @pytest.mark.parametrize("is_late", [False, True])

@@ -17,6 +17,7 @@ from support import (
     blamed,
     first_non_finite,
     manifest,
+    refused,
     step,
 )
 from torch import nn
@@ -101,7 +102,7 @@ def test_a_float16_norm_overflows_during_sampling(replay, mode):
     model.layers[1].norm = HalfNorm()
     model.layers[0].mlp[3].bias.data += 300
     model.half().eval()
-    with pytest.raises(RuntimeError, match="probability tensor contains|device-side assert"):
+    with refused(RuntimeError, "probability tensor contains"):
         with ckpt_audit.capture(model, None, "step"), mode():
             torch.multinomial(model(batch()["input_ids"])["logits"][:, -1].softmax(-1), 1)
     assert alarms() == [FIRST] and blamed() == ("forward", "layers.1.norm")
@@ -117,7 +118,7 @@ def test_a_float16_norm_overflows_during_sampling(replay, mode):
 def test_a_loss_inside_the_model_refuses_nan():
     loss = Apply(lambda x: F.binary_cross_entropy(x, torch.ones_like(x)))
     model = nn.Sequential(nn.Linear(4, 4), Apply(lambda x: x * 0 / 0), nn.Sigmoid(), loss)
-    with pytest.raises(RuntimeError, match="between 0 and 1|device-side assert"):
+    with refused(RuntimeError, "between 0 and 1"):
         with ckpt_audit.capture(model, torch.optim.AdamW(model.parameters()), "step"):
             model(torch.ones(2, 4))
     assert blamed() == ("forward", "1")
@@ -254,7 +255,7 @@ def test_the_label_rules_read_the_batch():
     assert alarms() == ["label-mask/no-supervised-tokens", FIRST] and blamed() == ("loss", "loss")
 
     ids = batch()["input_ids"] + 40
-    with pytest.raises((IndexError, RuntimeError)) as raised, ckpt_audit.capture(model, optimizer, "step"):
+    with refused(IndexError) as raised, ckpt_audit.capture(model, optimizer, "step"):
         model(ids, ids)
     assert alarms() == ["label-mask/out-of-range"] and manifest()["exception"].startswith(raised.typename)
 

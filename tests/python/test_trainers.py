@@ -13,7 +13,7 @@ import torch
 import transformers
 import trl
 from accelerate.state import AcceleratorState
-from support import DEVICE, alarms, blamed, identical, manifest
+from support import DEVICE, alarms, blamed, identical, manifest, refused
 
 
 @pytest.fixture(autouse=True)
@@ -134,7 +134,7 @@ def test_generate(attention):
     assert ckpt_audit.check("step").findings == []
 
     model.model.layers[1].mlp.up_proj.weight.data.fill_(3e4)
-    with pytest.raises(RuntimeError, match="probability|device-side"), ckpt_audit.capture(model, None, "step"):
+    with refused(RuntimeError, "probability tensor"), ckpt_audit.capture(model, None, "step"):
         model.generate(**prompt, max_new_tokens=4, do_sample=True)
     assert blamed() == ("forward", "model.layers.1.mlp.up_proj")
 

@@ -14,6 +14,8 @@ from torch import Tensor
 _DEEPEST = 6
 # Counting makes temporaries several times the size of what is counted.
 _PIECE = 1 << 25
+# Where a call for each tensor costs little. Elsewhere one kernel takes the norms of many.
+_SUMMED_ON = {"cpu"}
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -97,8 +99,7 @@ class Measure:
 
 def count_non_finite(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, int]:
     """How many NaN and infinite values there are in each tensor that has any."""
-    measures = {name: Measure(tensor) for name, tensor in tensors if is_measurable(tensor)}
-    return {name: measure.non_finite for name, measure in measures.items() if measure.non_finite}
+    return {name: count for name, tensor in tensors if is_measurable(tensor) and (count := Measure(tensor).non_finite)}
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
@@ -108,7 +109,7 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
         by_device[tensor.device].append(tensor._values() if tensor.is_sparse else tensor)
     with torch.no_grad():
         for device, group in by_device.items():
-            totals = [it.sum() for it in group] if device.type == "cpu" else torch._foreach_norm(group)
+            totals = [it.sum() for it in group] if device.type in _SUMMED_ON else torch._foreach_norm(group)
             # A total can overflow although every value is finite.
             looks_finite = torch.stack(list(totals)).isfinite().tolist()
             if count_non_finite((str(at), group[at]) for at, is_finite in enumerate(looks_finite) if not is_finite):
