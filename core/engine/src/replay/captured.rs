@@ -4,13 +4,13 @@ use std::collections::HashMap;
 
 use ckpt_audit_formats::captured::{self, GRADIENTS, OPTIMIZER, UPDATED, WEIGHTS};
 use ckpt_audit_formats::{Checkpoint, StoredTensor, saved_optimizers};
-use ckpt_audit_recipe::peak_rate;
 use ckpt_audit_replay::recorded::{Recorded, Trained, is_replayed};
 use ckpt_audit_replay::{Agreement, Error, Fault, Magnitude, Number, Phase, Run, SavedState, Step, Stored};
 use ckpt_audit_sdk::text::list;
 use ckpt_audit_sdk::{Dtype, Severity, Value};
 use serde::Serialize;
 
+use super::model::rate_of;
 use super::{Job, Replayed, Untried};
 use crate::supplier::StoredTensors;
 
@@ -62,7 +62,7 @@ impl Job<'_> {
         let groups = saved.map_or(&[][..], |saved| saved.groups);
         let weights = table.trained(groups, optimizer, &read).map_err(|cause| in_step(&cause))?;
         let (losses, frozen) = (manifest.get("losses").items(), manifest.get("frozen"));
-        let peak_rates: Vec<_> = groups.iter().map(|group| peak_rate([group]).map_or(0.0, |(rate, _)| rate)).collect();
+        let peak_rates: Vec<_> = groups.iter().map(rate_of).collect();
         let recorded = Recorded {
             weights: &weights,
             groups,

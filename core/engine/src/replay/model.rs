@@ -107,9 +107,8 @@ impl<'a> States<'a> {
     }
 
     fn add(&mut self, optimizer: &SavedOptimizer) -> Result<(), String> {
-        let rate = |group: &Value| peak_rate([group]).map_or(0.0, |(rate, _)| rate);
         let decays = |group: &Value| group.get("weight_decay").as_f64().is_some_and(|decay| decay > 0.0);
-        let highest = optimizer.groups.iter().map(rate).fold(0.0, f64::max);
+        let highest = optimizer.groups.iter().map(rate_of).fold(0.0, f64::max);
         let any_decays = optimizer.groups.iter().any(decays);
         for (group, states) in optimizer.groups.iter().zip(&optimizer.states) {
             let is_on = |value: &Value| value.as_bool() == Some(true) || value.as_f64().is_some_and(|n| n != 0.0);
@@ -133,7 +132,7 @@ impl<'a> States<'a> {
                     second_moment: self.tensor(state.get("exp_avg_sq")).map(stored),
                     step: step.unwrap_or(0.0) as u64,
                     decays: any_decays.then(|| decays(group)),
-                    rate_share: (highest > 0.0).then(|| rate(group) / highest),
+                    rate_share: (highest > 0.0).then(|| rate_of(group) / highest),
                     is_left_out: false,
                 };
                 self.by_parameter.insert(parameter, saved);
@@ -195,4 +194,9 @@ impl<'a> States<'a> {
         };
         weights().filter(|tensor| only_averages || !is_average(tensor)).map(weight).collect()
     }
+}
+
+/// A parameter group's peak rate, or 0 if it records none.
+pub(super) fn rate_of(group: &Value) -> f64 {
+    peak_rate([group]).map_or(0.0, |(rate, _)| rate)
 }
