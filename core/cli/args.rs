@@ -95,6 +95,8 @@ pub enum Command {
         #[command(subcommand)]
         command: Option<PluginsCommand>,
     },
+    /// Check each of a GPU's kernels against the CPU
+    SelfTest,
     /// Print a shell's completion script
     Completions { shell: Shell },
 }
@@ -128,7 +130,7 @@ pub struct Options {
     pub format: Format,
     /// Where to compute: cpu, cuda[:N] or auto
     #[arg(long, global = true, default_value = "auto")]
-    device: Device,
+    pub device: Device,
 
     /// The least severity that gives exit code 1 [default: the policy's, or error]
     #[arg(long, global = true, value_enum, value_name = "SEVERITY", help_heading = "Gate")]

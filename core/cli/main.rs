@@ -15,7 +15,7 @@ use clap::Parser;
 
 use args::{Args, Command, Format, PluginsCommand};
 use progress::Bar;
-use render::{Results, catalogue, diff, json, printable, scaffold, tensors, tokens};
+use render::{Results, catalogue, diff, json, printable, scaffold, self_test, tensors, tokens};
 
 /// Replay makes and drops large tensors all the time. The C library returns each to the kernel, and faulting the
 /// pages in again takes as long as the arithmetic.
@@ -105,6 +105,10 @@ fn run(args: Args) -> Result<Outcome, String> {
         Some(Command::Plugins { command: None }) => {
             let all = Catalogue::of(&plugins()?);
             Ok(Outcome::new(if as_json { json(&all) } else { catalogue::listing(&all) }, Vec::new()))
+        }
+        Some(Command::SelfTest) => {
+            let tested = engine::self_test(options.device)?;
+            Ok(Outcome::new(if as_json { json(&tested) } else { self_test::summary(&tested) }, tested.errors))
         }
         Some(Command::Completions { shell }) => Ok(Outcome::new(Args::completions(shell), Vec::new())),
     }

@@ -5,7 +5,7 @@ mod support;
 
 mod captured;
 mod command_line;
-#[cfg(all(target_os = "linux", not(feature = "cuda")))]
+#[cfg(target_os = "linux")]
 mod cuda;
 mod damage;
 mod diff;

@@ -1,7 +1,8 @@
 use std::collections::BTreeMap;
 
 use ckpt_audit_formats::ElementReader;
-use ckpt_audit_scan::{Scanner, widen};
+use ckpt_audit_formats::widen;
+use ckpt_audit_scan::Scanner;
 use proptest::prelude::*;
 use serde_json::Value;
 use zip::write::SimpleFileOptions;

@@ -8,6 +8,7 @@ mod junit;
 mod replay;
 mod sarif;
 pub mod scaffold;
+pub mod self_test;
 pub mod tensors;
 mod timeline;
 pub mod tokens;

@@ -200,13 +200,12 @@ fn left_to_suspect(replayed: &Replayed, run: &Run) -> String {
 }
 
 pub fn conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
-    let device = replayed.report.device.to_uppercase();
     if let Some(captured) = &replayed.captured {
-        return captured_conclusion(replayed, captured, run, &device);
+        return captured_conclusion(replayed, captured, run, &run.device.to_uppercase());
     }
     let extent = |run: &Run| {
         let rows = format!("{} of {}", grouped(run.rows.len() as u64), count(replayed.total_rows, "row"));
-        format!("{} on {rows}, on {device}", count(run.steps.len(), "step"))
+        format!("{} on {rows}, on {}", count(run.steps.len(), "step"), run.device.to_uppercase())
     };
     let confirmed = replayed.fixes.iter().find(|fix| fix.verdict == Verdict::Confirmed);
     let mut lines = Vec::new();

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::rc::Rc;
 
+use ckpt_audit_compute::cuda::Gpu;
 use ckpt_audit_data::Dataset;
 use ckpt_audit_recipe::Given;
 use ckpt_audit_scan::{Feed, Scanner};
@@ -68,6 +69,11 @@ impl<'a> Auditor<'a> {
         report.ignored = policy.ignored.iter().cloned().collect();
         given.unread().iter().for_each(|reason| report.skip(Skipped::new("recipe", reason)));
         Ok(Self { request, progress, scanner, given, examiner, last_base: None, report })
+    }
+
+    /// The one that `--device` named.
+    pub fn gpu(&self) -> Option<&Gpu> {
+        self.scanner.gpu()
     }
 
     pub fn prepare(&mut self, opened: Opened) -> Result<Subject, String> {

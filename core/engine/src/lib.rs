@@ -20,6 +20,7 @@ mod replay;
 mod report;
 mod row;
 mod scaffold;
+mod self_test;
 mod single;
 mod subject;
 mod supplier;
@@ -38,6 +39,7 @@ pub use replay::{ReplayOptions, Replayed, RowChoice, Untried, replay};
 pub use report::{Allowed, Audited, Finding, Json, RecipeEntry, Report, SCHEMA, Skipped};
 pub use row::{RowView, SequenceView, TokenView, show_row};
 pub use scaffold::{NewPlugin, new_plugin};
+pub use self_test::{SelfTest, self_test};
 pub use timeline::{Health, Save, Timeline};
 
 /// The parts of a [`Replayed`].

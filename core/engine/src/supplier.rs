@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::ffi::c_void;
 use std::ops::{ControlFlow, Range};
 
-use ckpt_audit_formats::{Checkpoint, ElementReader, StoredTensor};
+use ckpt_audit_formats::{Checkpoint, ElementReader, StoredTensor, widen};
+use ckpt_audit_replay::Source;
 use ckpt_audit_scan::Feed;
 use ckpt_audit_sdk::Row;
 use ckpt_audit_sdk::abi::host::Supplier;
@@ -34,6 +35,28 @@ impl<'a> StoredTensors<'a> {
         let reader = kept.map_or_else(|| ElementReader::new(file, tensor), Ok);
         let read = reader.and_then(|mut reader| reader.read(first, out).map(|()| reader));
         read.map_err(|fault| format!("{}: could not read {}: {fault}", file.path.display(), tensor.name))
+    }
+
+    /// Fills `out` with the values of the elements that `read` gives.
+    fn widened(
+        &self,
+        index: usize,
+        out: &mut [f32],
+        read: impl FnOnce(&mut [u8]) -> Result<(), String>,
+    ) -> Result<(), String> {
+        let dtype = self.0[index].1.dtype;
+        let mut stored = vec![0; out.len() * dtype.size()];
+        read(&mut stored).map(|()| widen(dtype, &stored, out))
+    }
+}
+
+impl Source for StoredTensors<'_> {
+    fn floats(&self, id: usize, first: u64, out: &mut [f32]) -> Result<(), String> {
+        self.widened(id, out, |bytes| self.halves(id, first, bytes))
+    }
+
+    fn halves(&self, id: usize, first: u64, out: &mut [u8]) -> Result<(), String> {
+        self.read(id, first, out, None).map(drop)
     }
 }
 
@@ -70,10 +93,7 @@ impl Supplier for FileSupplier<'_> {
         if !tensor.is_numeric() {
             return Err(format!("{}: {} holds packed bits, which are no floats", file.path.display(), tensor.name));
         }
-        let mut stored = vec![0; out.len() * tensor.dtype.size()];
-        self.stored(index, first, &mut stored)?;
-        ckpt_audit_scan::widen(tensor.dtype, &stored, out);
-        Ok(())
+        self.tensors.widened(index, out, |bytes| self.stored(index, first, bytes))
     }
 
     fn rows(&self, visit: &mut dyn FnMut(&Row) -> ControlFlow<()>) -> Result<(), String> {

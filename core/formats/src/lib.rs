@@ -26,6 +26,7 @@ pub mod shards;
 mod sniff;
 pub mod text;
 mod torch;
+mod widen;
 mod zip;
 
 pub use blob::{Blob, BlobReader, Encoding, OpenFile};
@@ -38,6 +39,7 @@ pub use quantized::pair_codes_and_scales;
 pub use ranks::{RankSet, Stack};
 pub use roles::{SavedOptimizer, saved_optimizers};
 pub use sniff::weights_in;
+pub use widen::{byte_value, for_each_value, widen};
 
 use std::path::Path;
 

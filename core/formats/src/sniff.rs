@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use ckpt_audit_sdk::Observation;
+
 use crate::foreign::{self, not_read};
 use crate::{Fault, Format, OpenFile, npy};
 
@@ -55,8 +57,10 @@ fn what_else(head: &[u8], path: &Path) -> Fault {
         _ if head.get(257..262) == Some(b"ustar") => {
             return Fault::Refused("it is a tar archive; unpack it first".to_owned());
         }
-        _ if text.starts_with("version https://git-lfs") => "a Git LFS pointer",
-        _ if text.starts_with('<') && (text.contains("<html") || text.contains("<!doctype html")) => "an HTML page",
+        _ if text.starts_with("version https://git-lfs") => Observation::LFS_POINTER,
+        _ if text.starts_with('<') && (text.contains("<html") || text.contains("<!doctype html")) => {
+            Observation::HTML_PAGE
+        }
         _ if text.starts_with("<?xml") => "an XML document",
         _ if is_text(head) && head.len() > 3 => "plain text",
         _ if head.len() < 10 => return Fault::truncated(0, "it ends before any header could"),

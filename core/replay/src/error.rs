@@ -19,29 +19,26 @@ pub enum Error {
     /// The run would not fit in memory.
     #[error("{0}")]
     Memory(String),
-    /// What [`Source::read`](crate::Source::read) reported.
+    /// What a [`Source`](crate::Source) reported.
     #[error("{0}")]
     Read(String),
-    /// candle refused an operation.
-    #[error("the device could not run the step: {0}")]
+    /// The device failed.
+    #[error("{0}")]
     Device(String),
 }
 
-impl From<candle_core::Error> for Error {
-    fn from(error: candle_core::Error) -> Self {
-        // candle boxes the errors of the driver and of cuBLAS, and their types exist only in a CUDA build.
-        let text = describe(&error);
-        if !["CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC_FAILED"].iter().any(|code| text.contains(code)) {
-            return Self::Device(text);
+impl From<ckpt_audit_compute::Error> for Error {
+    fn from(error: ckpt_audit_compute::Error) -> Self {
+        match error {
+            ckpt_audit_compute::Error::OutOfMemory => Self::Memory(
+                "memory ran out during the run; free some, lower --set batch_size or --set max_length, or choose \
+                 shorter --rows"
+                    .to_owned(),
+            ),
+            ckpt_audit_compute::Error::Device(why) => Self::Device(why),
+            ckpt_audit_compute::Error::Read(why) => Self::Read(why),
         }
-        let advice = "free some of it, lower --set batch_size or --set max_length, or choose shorter --rows";
-        Self::Memory(format!("the GPU ran out of memory during the run; {advice}"))
     }
-}
-
-/// Without the backtrace that candle adds under `RUST_BACKTRACE`.
-pub(crate) fn describe(error: &candle_core::Error) -> String {
-    error.to_string().lines().next().unwrap_or_default().to_owned()
 }
 
 /// The result of anything in this crate.

@@ -1,16 +1,18 @@
 //! Runs a whole model forwards to log-probabilities, and backwards from them.
 
-use candle_core::Tensor;
+use std::ops::Range;
+
+use ckpt_audit_compute::Tensor;
 
 use crate::Result;
 use crate::batch::Tokens;
-use crate::kernel::{Exponentials, Formula, formula};
-use crate::losses::span;
+use crate::losses::{next_token, span};
 use crate::models::Architecture;
+use crate::ops::Inputs;
 use crate::parameters::Parameters;
 use crate::settings::Settings;
-use crate::tape::{self, Forward, Gradients, Slot, Tape, Var};
-use crate::watch::Watch;
+use crate::tape::{Backward, Forward, Gradients, Slot, Tape, Var};
+use crate::watch::{Seen, Watch};
 
 /// Told each time a stage of a pass is done, with how many there are.
 pub type Tick<'a> = &'a dyn Fn(usize, usize);
@@ -24,18 +26,13 @@ pub struct Network<'a> {
 }
 
 /// A forward pass.
-pub struct Pass {
+pub struct Pass<'a> {
     /// For each sequence, summed over its targets.
     pub log_probabilities: Vec<f64>,
+    inputs: Inputs<'a>,
+    /// The embedding and the layers.
     stages: Vec<Stage>,
-    likelihood: Likelihood,
-    logits: Slot,
-}
-
-/// What the logits' gradient is made from.
-enum Likelihood {
-    NextToken { softmax: Exponentials, targets: Tensor },
-    Span(span::Likelihood),
+    head: Head<'a>,
 }
 
 enum Stage {
@@ -44,95 +41,141 @@ enum Stage {
     Dropped(Option<Var>),
 }
 
-formula! { LogitGradient {} (exponential, total, token, target, slope) -> 1 {
-    [(token.equals(target) - exponential / total) * slope]
-} }
+/// The last stage. It takes a piece of the positions at a time, since the logits of all can be larger than the model.
+struct Head<'a> {
+    input: Var,
+    pieces: Vec<Range<usize>>,
+    /// The last piece's operations and logits. Any other piece is run again.
+    last: Option<(Tape, Var)>,
+    likelihood: Likelihood<'a>,
+}
+
+/// What the logits' gradient is made from.
+enum Likelihood<'a> {
+    NextToken(Box<next_token::Likelihood<'a>>),
+    Span(span::Likelihood),
+}
 
 impl Network<'_> {
-    pub fn forward(&self, tokens: &Tokens, for_backward: bool, watch: &mut Watch, tick: Tick) -> Result<Pass> {
-        let count = self.architecture.sizes().layers + 2;
+    pub fn forward<'t>(
+        &self,
+        tokens: &'t Tokens,
+        for_backward: bool,
+        watch: &mut Watch,
+        tick: Tick,
+    ) -> Result<Pass<'t>> {
+        let (inputs, count) = (Inputs::new(tokens, self.parameters.device())?, self.architecture.sizes().layers + 2);
         let (mut stages, mut input) = (Vec::new(), None);
-        let logits = loop {
+        let hidden = loop {
             tick(stages.len(), count);
-            let (tape, output) = self.run_stage(stages.len(), input.as_ref(), tokens, watch)?;
-            let is_last = stages.len() + 1 == count;
+            let (tape, output) = self.run_stage(stages.len(), input.as_ref(), &inputs, watch)?;
             stages.push(match for_backward {
-                true if is_last || !self.recomputes => Stage::Kept(tape, output.slot),
+                true if !self.recomputes => Stage::Kept(tape, output.slot),
                 true => Stage::Dropped(input),
                 false => Stage::Dropped(None),
             });
-            if is_last {
+            if stages.len() + 1 == count {
                 break output;
             }
             input = Some(output);
         };
+        tick(stages.len(), count);
+        let (head, log_probabilities) = self.head(hidden, &inputs, watch)?;
         watch.settle()?;
-
-        if let Some(marks) = &tokens.marks {
-            let (likelihood, log_probabilities) = span::Likelihood::of(&logits, marks, tokens.length)?;
-            return Ok(Pass {
-                log_probabilities,
-                stages,
-                likelihood: Likelihood::Span(likelihood),
-                logits: logits.slot,
-            });
-        }
-        let targets = tokens.targets.iter().map(|target| target.unwrap_or(0));
-        let targets = Tensor::from_iter(targets, self.parameters.device)?.unsqueeze(1)?;
-        let softmax = Exponentials::of(&logits.tensor)?;
-        let by_token = ((logits.tensor.gather(&targets, 1)? - &softmax.largest)? - softmax.total.log()?)?;
-        let mut log_probabilities = vec![0.0; tokens.ids.len() / tokens.length];
-        for (at, value) in by_token.flatten_all()?.to_vec1::<f32>()?.into_iter().enumerate() {
-            if tokens.targets[at].is_some() {
-                log_probabilities[at / tokens.length] += f64::from(value);
-            }
-        }
-        Ok(Pass {
-            log_probabilities,
-            stages,
-            likelihood: Likelihood::NextToken { softmax, targets },
-            logits: logits.slot,
-        })
+        Ok(Pass { log_probabilities, inputs, stages, head })
     }
 
-    /// Adds to `gradients`, given the loss's derivative by each sequence's log-probability. With `gives_up`, stops
-    /// at the first value that is not finite.
+    fn head<'t>(&self, input: Var, inputs: &Inputs<'t>, watch: &mut Watch) -> Result<(Head<'t>, Vec<f64>)> {
+        let (tokens, vocabulary) = (inputs.tokens, self.architecture.sizes().vocabulary);
+        let count = tokens.ids.len();
+        let at_once =
+            if tokens.marks.is_some() { count } else { (self.parameters.place.pieces.logits / vocabulary).max(1) };
+        let pieces: Vec<_> = (0..count).step_by(at_once).map(|first| first..count.min(first + at_once)).collect();
+        if let Some(marks) = &tokens.marks {
+            let (tape, logits) = self.logits(&input, 0..count, inputs, watch)?;
+            let (likelihood, sums) = span::Likelihood::of(&logits, marks, tokens.length)?;
+            return Ok((
+                Head { input, pieces, last: Some((tape, logits)), likelihood: Likelihood::Span(likelihood) },
+                sums,
+            ));
+        }
+        let likelihood = next_token::Likelihood::new(tokens, vocabulary, self.parameters.device())?;
+        let (start, mut last) = (watch.mark(), None);
+        for piece in &pieces {
+            drop(last.take());
+            let (_, logits) = last.insert(self.logits(&input, piece.clone(), inputs, watch)?);
+            likelihood.add(piece.clone(), &logits.tensor)?;
+        }
+        watch.join_pieces(start, pieces.len());
+        let sums = likelihood.log_probabilities()?;
+        Ok((Head { input, pieces, last, likelihood: Likelihood::NextToken(likelihood.into()) }, sums))
+    }
+
+    /// Adds to `gradients`, given the loss's derivative by each sequence's log-probability. With `gives_up`, it may
+    /// stop at the first value that is not finite.
     pub fn backward(
         &self,
-        (tokens, pass, slopes): (&Tokens, Pass, &[f64]),
+        (pass, slopes): (Pass, &[f64]),
         gradients: &mut Gradients,
         gives_up: bool,
         watch: &mut Watch,
         tick: Tick,
     ) -> Result<()> {
-        let Pass { stages, likelihood, logits, .. } = pass;
-        let count = stages.len();
-        let unrounded = match likelihood {
-            Likelihood::NextToken { softmax, targets } => logit_gradient(tokens, softmax, &targets, slopes)?,
-            Likelihood::Span(likelihood) => likelihood.gradient(slopes, self.parameters.device)?,
-        };
-        let mut flowing = Some(tape::loss_gradient(unrounded, logits.precision, watch)?);
+        let Pass { inputs, stages, head, .. } = pass;
+        let (mut back, count) = (Backward::new(self.parameters, watch, gradients), stages.len() + 1);
+        tick(0, count);
+        let mut flowing = self.back_through_head(head, slopes, &inputs, &mut back)?;
         for (index, stage) in stages.into_iter().enumerate().rev() {
             tick(count - 1 - index, count);
-            if gives_up {
-                watch.settle()?;
+            // A GPU is waited for only after the head, where a scale that is far too large shows.
+            if gives_up && (back.watch.is_ready() || index + 2 == count) {
+                back.watch.settle()?;
             }
-            let Some(gradient) = flowing.filter(|_| !gives_up || watch.fault.is_none()) else { break };
+            let Some(gradient) = flowing.filter(|_| !gives_up || back.watch.fault.is_none()) else { break };
             let (tape, output) = match stage {
                 Stage::Kept(tape, output) => (tape, output),
                 Stage::Dropped(input) => {
-                    let (tape, output) = self.run_stage(index, input.as_ref(), tokens, &mut Watch::default())?;
+                    let (tape, output) = self.run_stage(index, input.as_ref(), &inputs, &mut Watch::blind())?;
                     (tape, output.slot)
                 }
             };
-            flowing = tape.backward((output, gradient), self.parameters, watch, gradients)?;
+            flowing = back.through(tape, output, gradient)?;
         }
         watch.settle()
     }
 
-    fn run_stage(&self, index: usize, input: Option<&Var>, tokens: &Tokens, watch: &mut Watch) -> Result<(Tape, Var)> {
+    fn back_through_head(
+        &self,
+        head: Head,
+        slopes: &[f64],
+        inputs: &Inputs,
+        back: &mut Backward,
+    ) -> Result<Option<Tensor>> {
+        let Head { input, pieces, mut last, likelihood } = head;
+        let gradients = back.in_pieces(pieces.len(), |back, index| {
+            let piece = pieces[pieces.len() - 1 - index].clone();
+            let again = || self.logits(&input, piece.clone(), inputs, &mut Watch::blind());
+            let (tape, Var { tensor: logits, slot }) = last.take().map_or_else(again, Ok)?;
+            let gradient = match &likelihood {
+                Likelihood::NextToken(likelihood) => likelihood.gradient(piece, &logits, slopes)?,
+                Likelihood::Span(likelihood) => likelihood.gradient(slopes, logits.device())?.into(),
+            };
+            let gradient = back.watch.store("loss", Seen::ActivationGradient, gradient, slot.precision)?;
+            drop(logits);
+            back.through(tape, slot, gradient)
+        })?;
+        let in_order: Option<Vec<_>> = gradients.into_iter().rev().collect();
+        Ok(in_order.map(|gradients| Tensor::join(&gradients, 0)).transpose()?)
+    }
+
+    fn logits(&self, hidden: &Var, piece: Range<usize>, inputs: &Inputs, watch: &mut Watch) -> Result<(Tape, Var)> {
+        let piece = Var { tensor: hidden.tensor.narrow(0, piece), slot: hidden.slot };
+        self.run_stage(self.architecture.sizes().layers + 1, Some(&piece), inputs, watch)
+    }
+
+    fn run_stage(&self, index: usize, input: Option<&Var>, inputs: &Inputs, watch: &mut Watch) -> Result<(Tape, Var)> {
         let Self { architecture, parameters, settings, .. } = *self;
-        let mut pass = Forward { parameters, settings, tokens, watch, tape: Tape::default() };
+        let mut pass = Forward { parameters, settings, inputs, watch, tape: Tape::default() };
         let output = match input.map(|input| pass.input(input)) {
             None => architecture.embed(&mut pass),
             Some(hidden) if index <= architecture.sizes().layers => architecture.layer(index - 1, &mut pass, &hidden),
@@ -140,15 +183,4 @@ impl Network<'_> {
         }?;
         Ok((pass.tape, output))
     }
-}
-
-fn logit_gradient(tokens: &Tokens, softmax: Exponentials, targets: &Tensor, slopes: &[f64]) -> Result<Tensor> {
-    let device = targets.device();
-    let slope = |(at, target): (usize, &Option<u32>)| target.map_or(0.0, |_| slopes[at / tokens.length] as f32);
-    let slopes = Tensor::from_iter(tokens.targets.iter().enumerate().map(slope), device)?.unsqueeze(1)?;
-    // Ids are exact in float32, as a vocabulary has at most 2^24 of them.
-    let vocabulary = Tensor::arange(0f32, softmax.values.dim(1)? as f32, device)?;
-    let targets = targets.to_dtype(candle_core::DType::F32)?;
-    LogitGradient {}.update::<1>([&softmax.values, &softmax.total, &vocabulary, &targets, &slopes])?;
-    Ok(softmax.values)
 }

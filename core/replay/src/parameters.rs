@@ -3,20 +3,13 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Device, Tensor};
-use ckpt_audit_sdk::Dtype;
-use half::slice::HalfFloatSliceExt;
+use ckpt_audit_compute::formulas::Same;
+use ckpt_audit_compute::{Device, Formula, Precision, Tensor, Values};
 use rayon::prelude::*;
 
-use crate::device::Resident;
-use crate::kernel::{self, Formula, Round};
-use crate::precision::Precision;
+use crate::places::Place;
+use crate::watch::peaks;
 use crate::{Error, Quantization, Result, SavedState, Source, Stored};
-
-/// The most elements of a frozen weight that are widened at once. Tests split even their tiny models.
-pub const BLOCK: usize = if cfg!(test) { 40 } else { 1 << 21 };
-/// Elements for each read: few enough that the bytes are still in the cache when they are widened.
-const READ: usize = if cfg!(test) { 25 } else { 1 << 17 };
 
 /// A place in [`Parameters::list`].
 pub type ParameterId = usize;
@@ -64,8 +57,7 @@ impl Parameter {
 
 pub struct Parameters<'a> {
     pub list: &'a [Parameter],
-    pub device: &'a Device,
-    pub resident: Resident,
+    pub place: &'a Place,
     source: &'a dyn Source,
     /// The current values of those that train. With master weights, these are the float32 copies.
     values: Vec<Option<Tensor>>,
@@ -73,12 +65,28 @@ pub struct Parameters<'a> {
 }
 
 impl<'a> Parameters<'a> {
-    pub fn load(list: &'a [Parameter], source: &'a dyn Source, device: &'a Device, master: bool) -> Result<Self> {
-        let resident = Resident::default();
-        let mut loaded = Self { list, device, resident, source, values: Vec::new(), master_weights: master };
-        let values = (0..list.len()).map(|id| list[id].trains.then(|| loaded.at_start(id)).transpose());
-        loaded.values = values.collect::<Result<_>>()?;
+    /// `tick` is told each time that one more is loaded.
+    pub fn load(
+        list: &'a [Parameter],
+        (source, place): (&'a dyn Source, &'a Place),
+        master_weights: bool,
+        tick: &dyn Fn(usize, usize),
+    ) -> Result<Self> {
+        let mut loaded = Self { list, place, source, values: Vec::new(), master_weights };
+        for (id, parameter) in list.iter().enumerate() {
+            tick(id, list.len());
+            let values = match parameter.trains {
+                true if master_weights => Some(Same {}.of([&loaded.at_start(id)?]).exact()?),
+                true => Some(loaded.at_start(id)?),
+                false => None,
+            };
+            loaded.values.push(values);
+        }
         Ok(loaded)
+    }
+
+    pub fn device(&self) -> &'a Device {
+        &self.place.device
     }
 
     /// The parameters that train, with the values that the optimizer updates in place.
@@ -93,7 +101,7 @@ impl<'a> Parameters<'a> {
 
     /// A fresh copy of the parameter as it was before any step.
     pub fn at_start(&self, id: ParameterId) -> Result<Tensor> {
-        self.rows_at_start(id, 0..self.list[id].shape[0])
+        self.read(id, 0..self.list[id].shape[0], self.list[id].precision)
     }
 
     /// The whole parameter as the model sees it.
@@ -104,26 +112,40 @@ impl<'a> Parameters<'a> {
     /// Some rows of the parameter, cast to `precision`.
     pub fn rows(&self, id: ParameterId, rows: Range<usize>, precision: Precision) -> Result<Tensor> {
         let own = self.list[id].precision;
-        let values = match &self.values[id] {
-            Some(master) if self.master_weights => kernel::round(&master.narrow(0, rows.start, rows.len())?, own)?,
-            Some(values) => values.narrow(0, rows.start, rows.len())?,
-            None => self.resident.rows(self, id, rows, |rows| self.rows_at_start(id, rows))?,
+        let values = match self.on_device(id)? {
+            Some(whole) => whole.narrow(0, rows).rounded(own)?,
+            None => self.read(id, rows, own)?,
         };
-        Ok(if precision.holds(own) { values } else { kernel::round(&values, precision)? })
+        Ok(values.rounded(precision)?)
     }
 
-    /// The ranges of rows in which to use a matrix, so that a frozen one is never widened whole.
-    pub fn blocks(&self, id: ParameterId) -> impl Iterator<Item = Range<usize>> {
+    /// Any rows of a table as the model sees them, and zeros for a `None`.
+    pub fn gather(&self, id: ParameterId, rows: &[Option<usize>]) -> Result<Tensor> {
+        let own = self.list[id].precision;
+        if let Some(whole) = self.on_device(id)? {
+            return Ok(whole.gather(rows)?.rounded(own)?);
+        }
+        // Only the rows in use are read, and neighbours together. The first is there in case no other is.
+        let mut used: Vec<_> = rows.iter().flatten().copied().chain([0]).collect();
+        used.sort_unstable();
+        used.dedup();
+        let runs = used.chunk_by(|a, b| a + 1 == *b).map(|run| self.read(id, run[0]..run[0] + run.len(), own));
+        let places: Vec<_> = rows.iter().map(|row| used.binary_search(row.as_ref()?).ok()).collect();
+        Ok(Tensor::join(&runs.collect::<Result<Vec<_>>>()?, 0)?.gather(&places)?)
+    }
+
+    /// The ranges of rows in which to use a matrix, so that one that stays in its file is never read whole.
+    pub fn blocks(&self, id: ParameterId) -> Vec<Range<usize>> {
         let parameter = &self.list[id];
-        let rows = parameter.shape[0];
-        let step = if parameter.trains { rows } else { (BLOCK / (parameter.count() / rows)).max(1) };
-        (0..rows).step_by(step).map(move |start| start..rows.min(start + step))
+        let (rows, is_whole) = (parameter.shape[0], parameter.trains || self.place.resident.has_room_for(parameter));
+        let step = if is_whole { rows } else { (self.place.pieces.weight / (parameter.count() / rows)).max(1) };
+        (0..rows).step_by(step).map(|start| start..rows.min(start + step)).collect()
     }
 
     /// Whether every value is finite when cast to `precision`.
     pub fn is_finite_as(&self, id: ParameterId, precision: Precision) -> Result<bool> {
         for rows in self.blocks(id) {
-            if !kernel::peak(&self.rows(id, rows, precision)?)?.is_finite() {
+            if !peaks([&self.rows(id, rows, precision)?])?[0].is_finite() {
                 return Ok(false);
             }
         }
@@ -132,77 +154,57 @@ impl<'a> Parameters<'a> {
 
     /// Saved optimizer state for a parameter, cast as `load_state_dict` casts it; zeros when there is none.
     pub fn state(&self, id: ParameterId, saved: Option<&Stored>) -> Result<Tensor> {
-        let shape = self.list[id].shape.as_slice();
+        let (shape, precision) = (&self.list[id].shape, self.optimizer_precision(id));
         match saved {
-            Some(stored) => self.read(stored, 0, shape, self.optimizer_precision(id)),
-            None => Ok(Tensor::zeros(shape, DType::F32, self.device)?),
+            Some(stored) => stored.load((self.source, self.device()), 0, shape, precision),
+            None => Ok(self.device().zeros(shape, precision)?),
         }
     }
 
-    fn rows_at_start(&self, id: ParameterId, rows: Range<usize>) -> Result<Tensor> {
-        let parameter = &self.list[id];
+    /// The whole parameter if the device holds it, perhaps in another precision than the model's.
+    fn on_device(&self, id: ParameterId) -> Result<Option<Tensor>> {
+        let read = |precision| self.read(id, 0..self.list[id].shape[0], precision);
+        self.values[id].clone().map_or_else(|| self.place.resident.get(&self.list[id], read), |values| Ok(Some(values)))
+    }
+
+    /// Some rows as they were before any step.
+    fn read(&self, id: ParameterId, rows: Range<usize>, precision: Precision) -> Result<Tensor> {
+        let (parameter, device) = (&self.list[id], self.device());
         let width = parameter.count() / parameter.shape[0];
-        let shape = [&[rows.len()], &parameter.shape[1..]].concat();
+        let (shape, wanted) = ([&[rows.len()], &parameter.shape[1..]].concat(), rows.start * width..rows.end * width);
         match &parameter.start {
-            Start::Stored(stored) => self.read(stored, rows.start * width, &shape, parameter.precision),
+            Start::Stored(stored) => stored.load((self.source, device), wanted.start as u64, &shape, precision),
             &Start::Quantizing { ref stored, kind, transposed } => {
-                let (wanted, count) = (rows.start * width..rows.end * width, parameter.count());
-                let around = kind.around(wanted.clone(), count);
+                let around = kind.around(wanted.clone(), parameter.count());
                 let mut values = if transposed {
-                    let whole = self.widened(stored, 0, count)?;
+                    let whole = self.floats(stored, 0..parameter.count())?;
                     around.clone().map(|at| whole[at % width * parameter.shape[0] + at / width]).collect()
                 } else {
-                    self.widened(stored, around.start, around.len())?
+                    self.floats(stored, around.clone())?
                 };
                 values.par_chunks_mut(kind.group(width)).for_each(|group| kind.round(group));
-                let values =
-                    Tensor::from_slice(&values[wanted.start - around.start..][..wanted.len()], shape, self.device)?;
-                Ok(kernel::round(&values, parameter.precision)?)
+                Ok(device.tensor(&values[wanted.start - around.start..][..wanted.len()], &shape, precision)?)
             }
-            Start::Zeros => Ok(Tensor::zeros(shape, DType::F32, self.device)?),
+            Start::Zeros => Ok(device.zeros(&shape, precision)?),
             Start::Random => {
                 let bound = (width as f32).sqrt().recip();
-                let values =
-                    (rows.start * width..rows.end * width).map(|at| parameter.precision.round(noise(id, at) * bound));
-                Ok(Tensor::from_vec(values.collect(), shape, self.device)?)
+                let floats = |first: usize, out: &mut [f32]| {
+                    out.iter_mut().zip(wanted.start + first..).for_each(|(value, at)| *value = noise(id, at) * bound);
+                    Ok(())
+                };
+                Ok(device.upload(&Values { floats: &floats, stored: None }, &shape, precision)?)
             }
         }
     }
 
-    fn read(&self, stored: &Stored, first: usize, shape: &[usize], precision: Precision) -> Result<Tensor> {
-        let tensor = Tensor::from_vec(self.widened(stored, first, shape.iter().product())?, shape, self.device)?;
-        if !Precision::of(stored.dtype).is_some_and(|stored| precision.holds(stored)) {
-            Round { to: precision }.update::<1>([&tensor])?;
-        }
-        Ok(tensor)
+    fn floats(&self, stored: &Stored, elements: Range<usize>) -> Result<Vec<f32>> {
+        /// Values for each thread's read.
+        const READ: usize = 1 << 17;
+        let (source, mut values) = (self.source, vec![0.0; elements.len()]);
+        let read = |(index, out)| source.floats(stored.id, (elements.start + index * READ) as u64, out);
+        values.par_chunks_mut(READ).enumerate().try_for_each(read).map_err(Error::Read)?;
+        Ok(values)
     }
-
-    fn widened(&self, stored: &Stored, first: usize, count: usize) -> Result<Vec<f32>> {
-        let (source, mut values) = (self.source, vec![0.0; count]);
-        let read = values.par_chunks_mut(READ).enumerate().try_for_each_init(Vec::new, |bytes, (index, values)| {
-            bytes.resize(values.len() * stored.dtype.size(), 0);
-            source.read(stored.id, (first + index * READ) as u64, bytes)?;
-            widen(stored.dtype, bytes, values)
-        });
-        read.map(|()| values).map_err(Error::Read)
-    }
-}
-
-fn widen(dtype: Dtype, bytes: &[u8], values: &mut [f32]) -> std::result::Result<(), String> {
-    fn each<const N: usize>(bytes: &[u8], values: &mut [f32], decode: impl Fn([u8; N]) -> f32) {
-        values.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, bytes)| *value = decode(*bytes));
-    }
-    match dtype {
-        Dtype::F32 => each(bytes, values, f32::from_le_bytes),
-        Dtype::F64 => each(bytes, values, |bytes| f64::from_le_bytes(bytes) as f32),
-        Dtype::BF16 => each(bytes, values, |bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16)),
-        Dtype::F16 => {
-            let halves: Vec<_> = bytes.as_chunks().0.iter().map(|bytes| half::f16::from_le_bytes(*bytes)).collect();
-            halves.convert_to_f32_slice(values);
-        }
-        other => return Err(format!("replay cannot read {other} values")),
-    }
-    Ok(())
 }
 
 /// A value from -1 to 1 that depends only on its place (SplitMix64), so that every run starts from the same adapter.

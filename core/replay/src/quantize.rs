@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::precision::Precision;
+use ckpt_audit_compute::Precision;
 
 /// How many values of a 4-bit weight share a scale.
 const BLOCK: usize = 64;
@@ -30,7 +30,7 @@ const NF4: [f32; 16] = [
 const FP4: [f32; 16] = [-12.0, -8.0, -6.0, -4.0, -3.0, -2.0, -0.0625, 0.0, 0.0, 0.0625, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0];
 
 /// A quantization of bitsandbytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub enum Quantization {
     Int8,

@@ -103,6 +103,9 @@ pub struct Run {
     /// Each result of the forward and backward passes at its highest, in the order first seen, up to any fault.
     #[serde(skip)]
     pub ranges: Vec<Magnitude>,
+    /// Where it ran, as `--device` spells it. It is empty if nothing was computed.
+    #[serde(skip)]
+    pub device: String,
     /// The numbers of the rows that were run, in order and once each.
     pub rows: Vec<u64>,
     /// How many parameters the model has, as tensors.

@@ -2,18 +2,41 @@
 
 use std::collections::BTreeSet;
 
+use ckpt_audit_compute::formulas::Difference;
+use ckpt_audit_compute::{Formula, Precision};
 use ckpt_audit_sdk::text::count;
 
 use crate::batch::Batches;
-use crate::memory::{self, Need};
+use crate::judge::{Group, Setup, Update};
+use crate::memory::{self, Budget, Need};
 use crate::models::Model;
 use crate::network::Network;
 use crate::parameters::{Kind, Parameters};
-use crate::precision::Precision;
+use crate::places::Place;
 use crate::settings::{LossScale, Order, Settings};
 use crate::trainer::Trainer;
-use crate::verdict::Update;
-use crate::{Number, Progress, Replay, Result, Run, Step, Trial, kernel, optimizers};
+use crate::watch::peaks;
+use crate::{Number, Progress, Replay, Result, Run, Step, optimizers};
+
+/// A model under some settings.
+pub struct Plan {
+    pub model: Model,
+    pub setup: Setup,
+}
+
+impl Plan {
+    pub fn new(model: Model, settings: Settings) -> Self {
+        let setup = Setup {
+            dtype: model.dtype(),
+            trainable_dtype: model.trainable().next().map_or(Precision::F32, |parameter| parameter.precision),
+            has_adapter: model.has_adapter(),
+            trains_everything: model.trainable().count() == model.parameters.len(),
+            training_bytes: memory::training_bytes(&model, &settings),
+            settings,
+        };
+        Self { model, setup }
+    }
+}
 
 /// What a run is for.
 #[derive(Clone, Copy)]
@@ -26,45 +49,37 @@ pub enum Purpose<'a> {
     Reference,
 }
 
-pub struct Outcome {
+pub struct Trained {
     pub run: Run,
     /// Every step, with those that were run beyond the ones asked for.
-    pub all_steps: Vec<Step>,
+    pub steps: Vec<Step>,
     pub update: Option<Update>,
-    /// Whether every parameter was float32.
-    pub is_float32: bool,
 }
 
 impl Replay<'_> {
-    pub(crate) fn run(&self, name: &str, trial: Trial, settings: &Settings, purpose: Purpose) -> Result<Outcome> {
-        let model = Model::new(self.subject, settings)?;
-        let pad = trial.pad.or(self.subject.config.get("pad_token_id").as_i64());
-        let batches = Batches::new(trial.rows, settings, model.architecture.sizes(), pad)?;
+    pub(crate) fn train(&self, name: &str, plan: &Plan, purpose: Purpose, place: &Place) -> Result<Trained> {
+        let (model, settings) = (&plan.model, &plan.setup.settings);
+        let pad = self.pad.or(self.subject.config.get("pad_token_id").as_i64());
+        let batches = Batches::new(self.rows, settings, model.architecture.sizes(), pad)?;
         let asked = self.steps.get();
         let (updates_kept, least) = match purpose {
             Purpose::Baseline => (0, asked),
             Purpose::Fix { failed_on, .. } => (2, asked.max(batches.steps_to_reach(failed_on))),
-            Purpose::Reference => (1, asked),
+            Purpose::Reference => (2, asked),
         };
         // A new LoRA takes one step more to judge, and whether it is new shows only once it is loaded.
         let most = least.saturating_add(usize::from(updates_kept > 0 && model.has_adapter()));
-        let mut need = Need::new(&model, settings, updates_kept);
+        let mut need = Need::new(model, settings, updates_kept, place);
         for index in 0..batches.period().min(most.saturating_mul(settings.grad_accum)) {
             let batch = batches.get(index)?;
-            [Some(&batch.tokens), batch.mismatched.as_ref()].into_iter().flatten().for_each(|it| need.fit(&model, it));
+            [Some(&batch.tokens), batch.mismatched.as_ref()].into_iter().flatten().for_each(|it| need.fit(it));
         }
-        let is_on_gpu = !kernel::is_fused(self.device);
-        if is_on_gpu {
-            need.check_gpu_limit()?;
-        }
-        let recomputes = need.recomputes(self.memory)?;
+        let Budget { recomputes, for_frozen } = need.budget()?;
+        place.resident.plan(&model.parameters, for_frozen);
 
         let report = |task: &str, done, total| (self.progress)(Progress { run: name, task, done, total });
-        report("loading", 0, 1);
-        let parameters = Parameters::load(&model.parameters, self.source, self.device, settings.master_weights)?;
-        if is_on_gpu {
-            parameters.resident.allow(need.spare(self.memory, recomputes));
-        }
+        let loading = |done, total| report("loading", done, total);
+        let parameters = Parameters::load(&model.parameters, (self.source, place), settings.master_weights, &loading)?;
         let is_new_lora = is_new_lora(&parameters)?;
         let judged_after = (updates_kept > 0).then(|| steps_to_judge(&batches, asked, is_new_lora)).transpose()?;
         let steps = match (purpose, judged_after) {
@@ -83,16 +98,15 @@ impl Replay<'_> {
             if !is_sound && matches!(purpose, Purpose::Reference | Purpose::Fix { stops_at_fault: true, .. }) {
                 break;
             } else if is_sound && Some(index + 1) == judged_after {
-                update = Some(Update::since_start(&parameters, is_new_lora)?);
+                update = Some(update_since_start(&parameters, is_new_lora)?);
             }
             if index + 1 == asked && !matches!(purpose, Purpose::Reference) {
                 loss_after = trainer.loss_after(index)?;
             }
         }
 
-        let trainable = model.trainable().next().map_or(Precision::F32, |parameter| parameter.precision);
         let run = Run {
-            settings: settings.describe(model.parameters[0].precision, trainable),
+            settings: plan.setup.describe(),
             steps: all_steps.iter().take(asked).cloned().collect(),
             loss_after: Number(loss_after),
             closest_to_overflow: trainer.watch.closest_to_overflow(),
@@ -101,18 +115,30 @@ impl Replay<'_> {
             rows: rows.into_iter().collect(),
             tensors: model.parameters.len(),
             trainable_tensors: model.trainable().count(),
-            training_bytes: memory::training_bytes(&model, settings),
-            notes: notes(&model, settings),
+            training_bytes: plan.setup.training_bytes,
+            notes: notes(model, settings),
+            device: String::new(),
         };
-        let is_float32 = model.parameters.iter().all(|parameter| parameter.precision == Precision::F32);
-        Ok(Outcome { run, all_steps, update, is_float32 })
+        Ok(Trained { run, steps: all_steps, update })
     }
+}
+
+fn update_since_start(parameters: &Parameters, is_new_lora: bool) -> Result<Update> {
+    let moves = parameters.trainable().map(|(id, now)| {
+        let group = match parameters.list[id].kind {
+            Kind::LoraA if is_new_lora => Group::LoraA,
+            Kind::LoraB if is_new_lora => Group::LoraB,
+            _ => Group::Others,
+        };
+        Ok((group, Difference {}.of([now, &parameters.at_start(id)?]).exact()?))
+    });
+    Ok(Update(moves.collect::<Result<_>>()?))
 }
 
 /// Whether there is an adapter whose B is still zero, so that its A gets no gradient on the first step.
 fn is_new_lora(parameters: &Parameters) -> Result<bool> {
     let halves = parameters.trainable().filter(|(id, _)| parameters.list[*id].kind == Kind::LoraB);
-    let peaks = kernel::peaks(halves.map(|(_, values)| values))?;
+    let peaks = peaks(halves.map(|(_, values)| values))?;
     Ok(!peaks.is_empty() && peaks.iter().all(|&peak| peak == 0.0))
 }
 

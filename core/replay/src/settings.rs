@@ -1,9 +1,9 @@
 //! A recipe, checked and with PyTorch's defaults filled in.
 
+use ckpt_audit_compute::Precision;
 use ckpt_audit_sdk::{IGNORE_INDEX, Recipe, Side, Value};
 
 use crate::losses::Loss;
-use crate::precision::Precision;
 use crate::{Assignments, Error, Quantization, Result, Row, Sequence};
 
 /// More rows a step than this is a typing mistake, and would exhaust memory before the estimate could say so.

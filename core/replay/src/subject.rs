@@ -1,14 +1,18 @@
 //! What the caller hands to a replay.
 
-use ckpt_audit_sdk::{Dtype, Recipe, Side, Value};
+use ckpt_audit_compute::{Device, Precision, Tensor, Values};
+use ckpt_audit_sdk::{Dtype, Side, Value};
 
 use crate::Quantization;
 
-/// Reads tensors' values, which stay in their files until they are needed.
+/// Reads tensors' values, which stay in their files until they are needed. Elements are in row-major order, and an
+/// error names the file.
 pub trait Source: Sync {
-    /// Fills `out` with whole little-endian elements of tensor `id`, in row-major order from element `first`.
-    /// The error names the file.
-    fn read(&self, id: usize, first: u64, out: &mut [u8]) -> Result<(), String>;
+    /// Fills `out` with the values of tensor `id` from element `first` on.
+    fn floats(&self, id: usize, first: u64, out: &mut [f32]) -> Result<(), String>;
+
+    /// The same as little-endian bytes. It is asked only of a tensor that is stored in half precision.
+    fn halves(&self, id: usize, first: u64, out: &mut [u8]) -> Result<(), String>;
 }
 
 /// A tensor that a [`Source`] can read.
@@ -20,6 +24,23 @@ pub struct Stored {
     pub dtype: Dtype,
     /// The size of each dimension.
     pub shape: Vec<u64>,
+}
+
+impl Stored {
+    /// As many of its values as `shape` holds, from element `first` on, in a tensor that nothing else holds.
+    pub(crate) fn load(
+        &self,
+        (source, device): (&dyn Source, &Device),
+        first: u64,
+        shape: &[usize],
+        precision: Precision,
+    ) -> crate::Result<Tensor> {
+        let floats = |at: usize, out: &mut [f32]| source.floats(self.id, first + at as u64, out);
+        let halves = |at: usize, out: &mut [u8]| source.halves(self.id, first + at as u64, out);
+        let half = Precision::of(self.dtype).filter(|&stored| stored != Precision::F32);
+        let values = Values { floats: &floats, stored: half.map(|half| (half, &halves as _)) };
+        Ok(device.upload(&values, shape, precision)?)
+    }
 }
 
 /// A saved parameter.
@@ -109,17 +130,6 @@ pub struct Marks {
     pub types: Option<Vec<i64>>,
     /// Its row of the position table; its place if absent.
     pub positions: Option<Vec<i64>>,
-}
-
-/// How to train, and on what.
-#[derive(Clone, Copy, Debug)]
-pub struct Trial<'a> {
-    /// The settings. An absent one takes PyTorch's default.
-    pub recipe: &'a Recipe,
-    /// The rows, in the file's order.
-    pub rows: &'a [Row],
-    /// The tokenizer's padding token. Without one, the config's is used.
-    pub pad: Option<i64>,
 }
 
 /// How far a replay has got.

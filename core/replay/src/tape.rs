@@ -1,21 +1,19 @@
-//! Reverse-mode differentiation that rounds where PyTorch stores a result.
-//!
-//! candle's own autograd will not do: it rounds differently, computes gradients for frozen weights, and cannot say
-//! which module made a value.
+//! Reverse-mode differentiation that rounds where PyTorch stores a result, computes no gradient for a frozen weight,
+//! and knows which module made each value.
 
-use candle_core::Tensor;
+use ckpt_audit_compute::formulas::Sum;
+use ckpt_audit_compute::{Formula, Precision, Tensor, Unrounded};
 
-use crate::batch::Tokens;
-use crate::kernel::{self, Formula, Sum, formula};
+use crate::Result;
+use crate::ops::Inputs;
 use crate::parameters::{ParameterId, Parameters};
-use crate::precision::Precision;
 use crate::settings::Settings;
-use crate::watch::{GradientOf, Watch};
-use crate::{Phase, Result};
+use crate::watch::{Seen, Watch};
 
 /// An activation.
 #[derive(Clone)]
 pub struct Var {
+    /// It may be narrower than its slot's precision, since widening copies nothing.
     pub tensor: Tensor,
     pub slot: Slot,
 }
@@ -50,7 +48,7 @@ pub struct Tape(Vec<Node>);
 pub struct Forward<'a> {
     pub parameters: &'a Parameters<'a>,
     pub settings: &'a Settings,
-    pub tokens: &'a Tokens,
+    pub inputs: &'a Inputs<'a>,
     pub watch: &'a mut Watch,
     pub tape: Tape,
 }
@@ -65,13 +63,13 @@ impl Forward<'_> {
     pub fn output(
         &mut self,
         (site, what): (&str, &'static str),
-        unrounded: &Tensor,
+        unrounded: impl Into<Unrounded>,
         precision: Precision,
         wants_gradient: bool,
         rule: impl FnOnce(&mut Backward, Tensor) -> Result<()> + 'static,
     ) -> Result<Var> {
-        self.watch.see(Phase::Forward, site, what, unrounded, precision)?;
-        Ok(self.push(site, kernel::round(unrounded, precision)?, precision, wants_gradient, Some(Box::new(rule))))
+        let tensor = self.watch.store(site, Seen::Forward(what), unrounded.into(), precision)?;
+        Ok(self.push(site, tensor, precision, wants_gradient, Some(Box::new(rule))))
     }
 
     /// Records an operation that only moves or widens the values of `input`.
@@ -80,7 +78,7 @@ impl Forward<'_> {
         site: &str,
         input: &Var,
         (tensor, precision): (Tensor, Precision),
-        undo: impl FnOnce(Tensor) -> candle_core::Result<Tensor> + 'static,
+        undo: impl FnOnce(Tensor) -> ckpt_audit_compute::Result<Tensor> + 'static,
     ) -> Var {
         let slot = input.slot;
         let rule = move |back: &mut Backward, gradient| back.pass_on(slot, undo(gradient)?, precision);
@@ -107,70 +105,62 @@ impl Forward<'_> {
 /// Each parameter's gradient, by its id.
 pub type Gradients = Vec<Option<Tensor>>;
 
-/// The backward pass through one stage.
+/// A backward pass.
 pub struct Backward<'a> {
     pub parameters: &'a Parameters<'a>,
-    watch: &'a mut Watch,
+    pub watch: &'a mut Watch,
     gradients: &'a mut Gradients,
+    /// Parameters' gradients that are being summed over pieces, each with the precision that it will be stored in.
+    unrounded: Option<Vec<(ParameterId, Precision, Tensor)>>,
+    /// For each node of the stage, the gradient that has reached it.
     pending: Vec<Option<Tensor>>,
     site: String,
 }
 
-formula! {
-    /// Rounds, and counts the values that this turns to 0 among those that were not.
-    RoundGradient { to: Precision } (gradient) -> 3 {
-        let (rounded, was_there) = (gradient.round(to), gradient.is_non_zero());
-        [rounded, was_there * rounded.is_zero(), was_there]
+impl<'a> Backward<'a> {
+    /// It adds to `gradients`.
+    pub fn new(parameters: &'a Parameters<'a>, watch: &'a mut Watch, gradients: &'a mut Gradients) -> Self {
+        Self { parameters, watch, gradients, unrounded: None, pending: Vec::new(), site: String::new() }
     }
-}
 
-fn round_gradient(gradient: Tensor, to: Precision, of: GradientOf, watch: &mut Watch) -> Result<Tensor> {
-    if to == Precision::F32 {
-        return Ok(gradient);
-    }
-    let ([rounded], counts) = RoundGradient { to }.map_and_sum([&gradient])?;
-    watch.count_underflow(of, counts);
-    Ok(rounded)
-}
-
-impl Tape {
-    /// Sends `gradient` back from `output`, adding to `gradients`. Returns the gradient of the stage's input.
-    pub fn backward(
-        self,
-        (output, gradient): (Slot, Tensor),
-        parameters: &Parameters,
-        watch: &mut Watch,
-        gradients: &mut Gradients,
-    ) -> Result<Option<Tensor>> {
-        let pending = vec![None; self.0.len()];
-        let mut back = Backward { parameters, watch, gradients, pending, site: String::new() };
-        back.pass_on(output, gradient, output.precision)?;
-        for (index, Node { site, rule }) in self.0.into_iter().enumerate().rev() {
-            back.site = site;
-            match (rule, back.pending[index].take()) {
+    /// Sends `gradient` back from a stage's `output`. Returns the gradient of the stage's input.
+    pub fn through(&mut self, tape: Tape, output: Slot, gradient: Tensor) -> Result<Option<Tensor>> {
+        self.pending = vec![None; tape.0.len()];
+        self.site.clear();
+        self.pass_on(output, gradient, output.precision)?;
+        for (index, Node { site, rule }) in tape.0.into_iter().enumerate().rev() {
+            self.site = site;
+            match (rule, self.pending[index].take()) {
                 (None, gradient) => return Ok(gradient),
-                (Some(rule), Some(gradient)) => rule(&mut back, gradient)?,
+                (Some(rule), Some(gradient)) => rule(self, gradient)?,
                 (Some(_), None) => {}
             }
         }
         Ok(None)
     }
-}
 
-/// Watches and rounds the gradient that the loss sends into the model.
-pub fn loss_gradient(unrounded: Tensor, precision: Precision, watch: &mut Watch) -> Result<Tensor> {
-    watch.see(Phase::Backward, "loss", "gradient", &unrounded, precision)?;
-    round_gradient(unrounded, precision, GradientOf::Activation, watch)
-}
+    /// Goes back through a stage once for each piece of the tokens, and rounds and watches as if it had gone once.
+    pub fn in_pieces<T>(
+        &mut self,
+        count: usize,
+        mut piece: impl FnMut(&mut Self, usize) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let start = self.watch.mark();
+        self.unrounded = (count > 1).then(Vec::new);
+        let results = (0..count).map(|index| piece(self, index)).collect::<Result<_>>()?;
+        self.watch.join_pieces(start, count);
+        for (id, precision, sum) in self.unrounded.take().unwrap_or_default() {
+            self.give_parameter(id, sum, precision)?;
+        }
+        Ok(results)
+    }
 
-impl Backward<'_> {
     /// Watches and rounds a newly computed gradient, and adds it to an input's.
-    pub fn give(&mut self, to: Slot, unrounded: Tensor) -> Result<()> {
+    pub fn give(&mut self, to: Slot, unrounded: impl Into<Unrounded>) -> Result<()> {
         if !to.wants_gradient() {
             return Ok(());
         }
-        self.watch.see(Phase::Backward, &self.site, "gradient", &unrounded, to.precision)?;
-        let gradient = round_gradient(unrounded, to.precision, GradientOf::Activation, self.watch)?;
+        let gradient = self.watch.store(&self.site, Seen::ActivationGradient, unrounded.into(), to.precision)?;
         self.pass_on(to, gradient, to.precision)
     }
 
@@ -182,10 +172,7 @@ impl Backward<'_> {
         }
         match self.pending[node].take() {
             None => self.pending[node] = Some(gradient),
-            Some(earlier) => {
-                let [sum] = Sum { to: Precision::F32 }.map([&earlier, &gradient])?;
-                self.give(to, sum)?;
-            }
+            Some(earlier) => self.give(to, Sum {}.of([&earlier, &gradient]))?,
         }
         Ok(())
     }
@@ -194,22 +181,28 @@ impl Backward<'_> {
         self.parameters.list[id].trains
     }
 
-    /// Adds to a parameter's gradient one that an operation computed in `precision`.
-    pub fn give_parameter(&mut self, id: ParameterId, unrounded: Tensor, precision: Precision) -> Result<()> {
-        let parameter = &self.parameters.list[id];
-        let mut gradient = unrounded;
-        let casts = [Some(precision), Some(parameter.precision).filter(|own| !own.holds(precision))];
-        for to in casts.into_iter().flatten() {
-            self.watch.see(Phase::Backward, &parameter.name, "gradient", &gradient, to)?;
-            gradient = round_gradient(gradient, to, GradientOf::Weight, self.watch)?;
-        }
-        match &self.gradients[id] {
-            None => self.gradients[id] = Some(gradient),
-            Some(earlier) => {
-                Sum { to: parameter.precision }.update::<1>([earlier, &gradient])?;
-                self.watch.see(Phase::Backward, &parameter.name, "summed gradient", earlier, parameter.precision)?;
+    /// Adds to a parameter's gradient one that an operation computed in `precision`, and that nothing else holds.
+    pub fn give_parameter(&mut self, id: ParameterId, new: impl Into<Unrounded>, precision: Precision) -> Result<()> {
+        let (parameter, new) = (&self.parameters.list[id], new.into());
+        let (name, own) = (&parameter.name, parameter.precision);
+        if let Some(sums) = &mut self.unrounded {
+            match (sums.iter().find(|sum| sum.0 == id), new.exact()?) {
+                (Some((.., sum)), new) => Sum {}.of([sum, &new]).round_into(sum)?,
+                (None, new) => sums.push((id, precision, new)),
             }
+            return Ok(());
         }
+        let mut gradient = self.watch.store(name, Seen::WeightGradient, new, precision)?.reshape(&parameter.shape)?;
+        if !own.holds(precision) {
+            gradient = self.watch.store(name, Seen::WeightGradient, gradient.into(), own)?;
+        }
+        if let Some(earlier) = self.gradients[id].take() {
+            let sum = Sum {}.of([&earlier, &gradient]);
+            gradient =
+                if earlier.precision() == own { earlier } else { earlier.device().blank(earlier.shape(), own)? };
+            self.watch.note(name, Seen::SummedGradient, sum.measure_into(&gradient)?, own);
+        }
+        self.gradients[id] = Some(gradient);
         Ok(())
     }
 }

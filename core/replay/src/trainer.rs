@@ -3,13 +3,12 @@
 use std::collections::HashMap;
 
 use crate::batch::{Batch, Batches};
-use crate::kernel;
 use crate::losses::{self, Part, Scores};
 use crate::network::{Network, Pass};
 use crate::optimizers::Stepper;
 use crate::settings::LossScale;
 use crate::tape::Gradients;
-use crate::watch::{Tally, Watch};
+use crate::watch::{Tally, Watch, peaks};
 use crate::{Fault, Number, Phase, Result, Step};
 
 /// Where `GradScaler` starts.
@@ -95,8 +94,7 @@ impl<'a> Trainer<'a> {
                 let may_retry = is_dynamic && self.scale > LAST_SCALE && self.watch.fault.is_none();
                 let task = format!("step {index} backward");
                 let tick = |done, total| (self.report)(&task, done, total);
-                let pass = (&batch.tokens, pass, slopes.as_slice());
-                self.network.backward(pass, &mut gradients, may_retry, &mut self.watch, &tick)?;
+                self.network.backward((pass, &slopes), &mut gradients, may_retry, &mut self.watch, &tick)?;
                 if may_retry && self.watch.fault.is_some() {
                     (self.watch, self.scale) = (before.clone(), self.scale / 2.0);
                     continue 'attempt;
@@ -115,7 +113,13 @@ impl<'a> Trainer<'a> {
         Ok(self.loss(&alone[0], alone, false, "loss afterwards")?.0.loss)
     }
 
-    fn loss(&mut self, batch: &Batch, step: &[Batch], for_backward: bool, task: &str) -> Result<(Part, Pass)> {
+    fn loss<'b>(
+        &mut self,
+        batch: &'b Batch,
+        step: &[Batch],
+        for_backward: bool,
+        task: &str,
+    ) -> Result<(Part, Pass<'b>)> {
         let was_sound = self.watch.fault.is_none();
         let (policy, pass) = self.score(batch, for_backward, task)?;
         if was_sound && self.watch.fault.is_some() {
@@ -132,7 +136,7 @@ impl<'a> Trainer<'a> {
         Ok((part, pass))
     }
 
-    fn score(&mut self, batch: &Batch, for_backward: bool, task: &str) -> Result<(Scores, Pass)> {
+    fn score<'b>(&mut self, batch: &'b Batch, for_backward: bool, task: &str) -> Result<(Scores, Pass<'b>)> {
         self.watch.rows.clone_from(&batch.rows);
         let tick = |done, total| (self.report)(task, done, total);
         let mismatched = match &batch.mismatched {
@@ -161,7 +165,7 @@ impl<'a> Trainer<'a> {
     /// Before the first update, finds a bad weight that the batch never used, which the optimizer would be blamed for.
     fn blame_unused_weights(&mut self) -> Result<()> {
         let trainable = || self.network.parameters.trainable();
-        for ((id, _), peak) in trainable().zip(kernel::peaks(trainable().map(|(_, values)| values))?) {
+        for ((id, _), peak) in trainable().zip(peaks(trainable().map(|(_, values)| values))?) {
             if !peak.is_finite() {
                 let parameter = &self.network.parameters.list[id];
                 let cause = format!("it is already NaN or infinite when loaded as {}", parameter.precision.name());

@@ -1,14 +1,12 @@
 //! Looks at every result as it is stored: finds the first that is not finite, and keeps the magnitudes around it.
 //!
-//! On a GPU, what is seen is judged only by [`Watch::settle`], so that no operation waits for the device.
+//! What is seen is judged only by [`Watch::settle`], so that no operation waits for the device.
 
 use std::collections::{BTreeMap, VecDeque};
 
-use candle_core::Tensor;
+use ckpt_audit_compute::{Figures, Later, Precision, Tensor, Unrounded};
 use ckpt_audit_sdk::text::{number, split_layer};
 
-use crate::kernel::{self, Later, Peak};
-use crate::precision::Precision;
 use crate::{Fault, Magnitude, Number, Phase, Result};
 
 const LEAD_UP: usize = 6;
@@ -32,20 +30,23 @@ impl Tally {
     }
 }
 
-/// Whose gradient was rounded.
+/// Which of a module's or a parameter's tensors.
 #[derive(Clone, Copy)]
-pub enum GradientOf {
-    Weight,
-    Activation,
+pub enum Seen {
+    /// By its name in reports.
+    Forward(&'static str),
+    ActivationGradient,
+    WeightGradient,
+    SummedGradient,
 }
 
-/// A result whose peak is yet to be judged.
+/// A result that is yet to be judged.
 #[derive(Clone)]
 struct Sighting {
-    phase: Phase,
     site: String,
-    what: &'static str,
+    seen: Seen,
     precision: Precision,
+    pieces: Vec<Later>,
 }
 
 #[derive(Clone, Default)]
@@ -61,53 +62,72 @@ pub struct Watch {
     /// The highest of each result, in the order first seen, and where each is in that list.
     pub ranges: Vec<Magnitude>,
     places: BTreeMap<(Phase, String, &'static str), usize>,
-    unjudged: Vec<(Sighting, Peak)>,
-    uncounted: Vec<(GradientOf, Later<3>)>,
+    unjudged: Vec<Sighting>,
+    is_blind: bool,
 }
 
 impl Watch {
-    /// Notes a result that is about to be rounded to `precision`.
-    pub fn see(
-        &mut self,
-        phase: Phase,
-        site: &str,
-        what: &'static str,
-        unrounded: &Tensor,
-        precision: Precision,
-    ) -> Result<()> {
-        if self.fault.is_some() {
-            return Ok(());
-        }
-        let peak = kernel::peak_later(unrounded)?;
-        let is_known = peak.is_known() && self.unjudged.is_empty();
-        self.unjudged.push((Sighting { phase, site: site.to_owned(), what, precision }, peak));
-        if is_known { self.settle() } else { Ok(()) }
+    /// One that only rounds, for a stage that is run a second time.
+    pub fn blind() -> Self {
+        Self { is_blind: true, ..Self::default() }
     }
 
-    /// Notes how many values rounding turned to 0, and how many were not 0 before, as the last two of `counts`.
-    pub fn count_underflow(&mut self, of: GradientOf, counts: Later<3>) {
-        self.uncounted.push((of, counts));
+    /// Rounds a result to `precision`, and notes what it was before.
+    pub fn store(&mut self, site: &str, seen: Seen, unrounded: Unrounded, precision: Precision) -> Result<Tensor> {
+        if self.is_blind {
+            return Ok(unrounded.rounded(precision)?);
+        }
+        let (tensor, later) = unrounded.measured(precision)?;
+        self.note(site, seen, later, precision);
+        Ok(tensor)
+    }
+
+    pub fn note(&mut self, site: &str, seen: Seen, later: Later, precision: Precision) {
+        self.unjudged.push(Sighting { site: site.to_owned(), seen, precision, pieces: vec![later] });
+    }
+
+    /// Where the next result will be, for [`Watch::join_pieces`].
+    pub fn mark(&self) -> usize {
+        self.unjudged.len()
+    }
+
+    /// Takes what was seen since `mark` as the same results, `count` times over for as many pieces of them.
+    pub fn join_pieces(&mut self, mark: usize, count: usize) {
+        let each = (self.unjudged.len() - mark) / count;
+        for (at, later) in self.unjudged.split_off(mark + each).into_iter().enumerate() {
+            self.unjudged[mark + at % each].pieces.extend(later.pieces);
+        }
+    }
+
+    /// Whether [`Watch::settle`] would not have to wait.
+    pub fn is_ready(&self) -> bool {
+        self.unjudged.last().is_none_or(|last| last.pieces.iter().all(Later::is_known))
     }
 
     /// Brings `fault`, the magnitudes and the tallies up to date. Every pass ends with this.
     pub fn settle(&mut self) -> Result<()> {
-        let (sightings, peaks): (Vec<_>, Vec<_>) = self.unjudged.drain(..).unzip();
-        for (sighting, peak) in sightings.into_iter().zip(Peak::get_all(peaks)?) {
-            if self.fault.is_none() {
-                self.judge(sighting, peak);
+        for Sighting { site, seen, precision, pieces } in std::mem::take(&mut self.unjudged) {
+            let mut figures = Figures::default();
+            for piece in pieces {
+                figures.merge(&piece.get()?);
             }
-        }
-        let (owners, counts): (Vec<_>, Vec<_>) = self.uncounted.drain(..).unzip();
-        for (of, [_, lost, non_zero]) in owners.into_iter().zip(Later::get_all(counts)?) {
-            match of {
-                GradientOf::Weight => self.weight_underflow.add(lost, non_zero),
-                GradientOf::Activation => self.activation_underflow.add(lost, non_zero),
+            let (phase, what, underflow) = match seen {
+                Seen::Forward(what) => (Phase::Forward, what, None),
+                Seen::ActivationGradient => (Phase::Backward, "gradient", Some(&mut self.activation_underflow)),
+                Seen::WeightGradient => (Phase::Backward, "gradient", Some(&mut self.weight_underflow)),
+                Seen::SummedGradient => (Phase::Backward, "summed gradient", None),
+            };
+            if let Some(underflow) = underflow.filter(|_| precision != Precision::F32) {
+                underflow.add(figures.lost as f64, figures.non_zero as f64);
+            }
+            if self.fault.is_none() {
+                self.judge(phase, &site, what, figures.peak, precision);
             }
         }
         Ok(())
     }
 
-    fn judge(&mut self, Sighting { phase, ref site, what, precision }: Sighting, peak: f32) {
+    fn judge(&mut self, phase: Phase, site: &str, what: &'static str, peak: f32, precision: Precision) {
         let seen = magnitude(phase, site, what, peak, precision);
         self.widen_range(&seen);
         if precision.round(peak).is_finite() {
@@ -173,6 +193,12 @@ impl Watch {
         }
         self.trail.push_back(seen);
     }
+}
+
+/// The greatest magnitude of each tensor, or NaN where any value is. It waits for the device once.
+pub fn peaks<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<Vec<f32>> {
+    let queued = tensors.into_iter().map(Tensor::measure).collect::<std::result::Result<Vec<_>, _>>()?;
+    queued.iter().map(|later| Ok(later.get()?.peak)).collect()
 }
 
 pub fn magnitude(phase: Phase, site: &str, what: &'static str, peak: f32, precision: Precision) -> Magnitude {

@@ -15,12 +15,10 @@ mod scanner;
 #[allow(unsafe_code)]
 mod simd;
 mod tally;
-mod widen;
 
-pub use cuda::{Feed, Gpu};
+pub use cuda::Feed;
 pub use scanner::Scanner;
 pub use simd::Kernel;
-pub use widen::{for_each_value, widen};
 
 use ckpt_audit_formats::{Checkpoint, Fault};
 use ckpt_audit_sdk::{Observation, Observed, Stats};

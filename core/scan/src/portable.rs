@@ -1,9 +1,9 @@
 //! Statistics of any dtype on any processor, in float64. The vector kernels are tested against this.
 
+use ckpt_audit_formats::{byte_value, for_each_value};
 use ckpt_audit_sdk::Dtype;
 
 use crate::tally::Tally;
-use crate::widen::{byte_value, for_each_value};
 
 pub(crate) fn tally(dtype: Dtype, elements: &[u8]) -> Tally {
     if dtype.size() == 1 && elements.len() > 1024 {

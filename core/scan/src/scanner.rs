@@ -1,8 +1,9 @@
 //! Where a scan computes.
 
+use ckpt_audit_compute::cuda::Gpu;
 use ckpt_audit_formats::{Checkpoint, Fault};
 
-use crate::cuda::{Gpu, Pipeline};
+use crate::cuda::Pipeline;
 use crate::piece::Scanned;
 use crate::plan::Plan;
 use crate::{Kernel, cpu};

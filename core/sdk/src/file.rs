@@ -82,3 +82,10 @@ pub struct Observation {
     /// The tensors affected, as places in the tensor table.
     pub tensors: Vec<usize>,
 }
+
+impl Observation {
+    /// The `subject` of [`Observed::NotACheckpoint`] for what a clone without Git LFS leaves.
+    pub const LFS_POINTER: &str = "a Git LFS pointer";
+    /// The same for a web page that was downloaded in place of the file.
+    pub const HTML_PAGE: &str = "an HTML page";
+}

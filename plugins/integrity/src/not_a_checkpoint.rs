@@ -1,5 +1,5 @@
 use ckpt_audit_sdk::text::bytes;
-use ckpt_audit_sdk::{Finding, Observed, Report, Result, Rule, Run};
+use ckpt_audit_sdk::{Finding, Observation, Observed, Report, Result, Rule, Run};
 
 pub const RULE: Rule = Rule::new(
     "not-a-checkpoint",
@@ -12,9 +12,9 @@ pub const RULE: Rule = Rule::new(
 
 pub fn check(run: &Run, report: &mut Report) -> Result<()> {
     for (file, seen) in run.observed(Observed::NotACheckpoint) {
-        let fix = match &seen.subject {
-            what if what.contains("LFS") => "install Git LFS and run `git lfs pull` in the repository",
-            what if what.contains("HTML") => "download it again from the direct link, logged in if the model is gated",
+        let fix = match seen.subject.as_str() {
+            Observation::LFS_POINTER => "install Git LFS and run `git lfs pull` in the repository",
+            Observation::HTML_PAGE => "download it again from the direct link, logged in if the model is gated",
             _ => "download or copy it again, and check what wrote it",
         };
         let message = format!("these {} are no checkpoint: the file is {}", bytes(file.size), seen.subject);

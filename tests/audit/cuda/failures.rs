@@ -1,4 +1,4 @@
-//! A GPU that cannot be used is an error, and never a reason to use the CPU.
+//! A GPU that was asked for and cannot be used is an error, and never a reason to use the CPU.
 
 use crate::harness::Scratch;
 use crate::support::weight;
@@ -29,7 +29,7 @@ fn each_reason_for_having_no_gpu_is_given() {
         ("cuda", ("FAIL", "cuInit 1 34"), "a toolkit's stub"),
         ("cuda", ("FAIL", "cuModuleLoadData 1 222"), "could not load the scan's kernel"),
         ("cuda", ("FAIL", "cuDevicePrimaryCtxRetain 1 2"), "it is out of memory"),
-        ("cuda", ("MEMORY", "6000000"), "healthy.pth: it is out of memory"),
+        ("cuda", ("MEMORY", "6000000"), "self-test: it is out of memory"),
     ] {
         for command in ["", "inspect"] {
             let ran = Scratch::new().with_driver(&format!("{command} @healthy.pth --device {device}"), &[setting]);
@@ -60,16 +60,9 @@ fn a_failure_of_any_one_call_ends_in_an_error_or_changes_nothing() {
 fn a_fault_in_the_middle_of_a_scan_stops_every_reader() {
     let scratch = Scratch::new();
     scratch.safetensors("a.safetensors", &[("weight", weight(&[40, 1 << 18]))]);
-    for call in ["cuMemcpyHtoDAsync_v2 4", "cuLaunchKernel 3", "cuMemcpyDtoHAsync_v2 2", "cuEventSynchronize 2"] {
+    for call in ["cuMemcpyHtoDAsync_v2 5", "cuLaunchKernel 4", "cuMemcpyDtoHAsync_v2 3", "cuEventSynchronize 3"] {
         let ran = scratch.with_driver("a.safetensors --device cuda", &[("FAIL", &format!("{call} 719"))]);
         ran.fails("cuda:0 could not scan a.safetensors");
-        assert!(ran.stdout.is_empty() && scratch.driver_count("cuLaunchKernel") < 10);
+        assert!(ran.stdout.is_empty() && scratch.driver_count("cuLaunchKernel") < 11);
     }
-}
-
-#[test]
-fn a_build_without_the_feature_says_how_to_replay_on_a_gpu() {
-    let (scratch, line) = (Scratch::new(), "replay @tiny-llama --data @train.jsonl");
-    scratch.on_gpu(line).fails("--features cuda");
-    assert_eq!(scratch.with_driver(line, &[]).report()["device"], "cpu");
 }

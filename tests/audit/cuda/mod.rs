@@ -2,11 +2,11 @@
 
 mod failures;
 mod plugins;
+mod replay;
 mod scan;
-
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::sync::LazyLock;
+mod self_test;
+#[path = "../../gpu/stand-in/mod.rs"]
+mod stand_in;
 
 use serde_json::Value;
 
@@ -14,18 +14,11 @@ use crate::harness::{Ran, Scratch};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-static DRIVER: LazyLock<PathBuf> = LazyLock::new(|| {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-in");
-    let built = Ran::of(Command::new(format!("{ROOT}/tests/gpu/stand-in/build")).arg(&folder));
-    assert_eq!(built.code, 0, "{}", built.stderr);
-    folder
-});
-
 impl Scratch {
     /// Runs with the stand-in as the machine's driver. `settings` are its own, without their prefix.
     fn with_driver(&self, line: &str, settings: &[(&str, &str)]) -> Ran {
         let mut command = self.command(&format!("{line} --format json"));
-        command.env("LD_LIBRARY_PATH", &*DRIVER).env("STAND_IN_COUNTS", self.path("home/counts.json"));
+        command.env("LD_LIBRARY_PATH", &*stand_in::DRIVER).env("STAND_IN_COUNTS", self.path("home/counts.json"));
         command.env("RAYON_NUM_THREADS", "2");
         for (name, value) in settings {
             command.env(
@@ -42,9 +35,13 @@ impl Scratch {
         self.with_driver(&format!("{line} --device cuda"), &[])
     }
 
-    /// One of the driver's counts, from the last run that called it.
+    /// The driver's counts, from the last run that called it.
+    fn driver_counts(&self) -> Value {
+        std::fs::read(self.path("home/counts.json"))
+            .map_or(Value::Null, |counts| serde_json::from_slice(&counts).unwrap())
+    }
+
     fn driver_count(&self, name: &str) -> u64 {
-        let counts = std::fs::read(self.path("home/counts.json"));
-        counts.map_or(0, |counts| serde_json::from_slice::<Value>(&counts).unwrap()[name].as_u64().unwrap_or(0))
+        self.driver_counts()[name].as_u64().unwrap_or(0)
     }
 }

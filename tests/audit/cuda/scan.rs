@@ -174,7 +174,8 @@ fn small_tensors_share_a_launch() {
     let scratch = Scratch::new();
     let tensors: Vec<_> = (0..900).map(|at| (format!("layers.{at}.bias"), weight(&[at % 50 + 1]))).collect();
     assert_agrees(scratch.safetensors("a.safetensors", &tensors), "a.safetensors");
-    assert_eq!(scratch.driver_count("cuLaunchKernel"), 1);
+    // The other is the self-test.
+    assert_eq!(scratch.driver_count("cuLaunchKernel"), 2);
 }
 
 #[test]

@@ -4,6 +4,8 @@
 // wait gives wrong results. New memory holds junk. A copy or load outside its allocation ends the process.
 //
 //   STAND_IN_DEVICES, _VERSION, _CAPABILITY, _MEMORY   what the machine has
+//   STAND_IN_POOLS=0                                   has no stream-ordered allocator
+//   STAND_IN_BREAK=KERNEL                              leaves out the first block of each of its launches
 //   STAND_IN_FAIL="FUNCTION N CODE"                    fails the Nth call of a function, or of `any`
 //   STAND_IN_COUNTS=FILE                               is given, at exit, a JSON object of counts
 
@@ -39,7 +41,11 @@ struct Stream {
 
     size_t queued() const { return done + queue.size(); }
     void run_to(size_t count) {
-        for (; done < count; done++, queue.pop_front()) queue.front()();
+        while (done < count) {
+            // Taken off first, as it may wait for another stream, which may in turn wait for this one's past.
+            const std::function<void()> work = std::move(queue.front());
+            queue.pop_front(), done++, work();
+        }
     }
 };
 
@@ -52,22 +58,32 @@ struct Event {
 struct Allocations {
     std::map<Address, size_t> sizes;
     size_t total = 0;
+    // The allocations that were last asked about, since a kernel asks for each value.
+    mutable std::pair<Address, size_t> recent[8] = {};
+    mutable unsigned turn = 0;
 
     Address add(size_t size) {
         void *memory = nullptr;
         if (posix_memalign(&memory, 256, size)) misuse("the host is out of memory");
-        sizes[Address(std::memset(memory, 0xcd, size))] = size, total += size;
+        // Pages that are never touched take no memory, which lets a test place values gigabytes apart.
+        sizes[Address(std::memset(memory, 0xcd, std::min<size_t>(size, 64 << 20)))] = size, total += size;
         return Address(memory);
     }
     Status remove(Address address) {
         const auto found = sizes.find(address);
         if (found == sizes.end()) misuse("it freed what it had not allocated");
         total -= found->second, sizes.erase(found), std::free(reinterpret_cast<void *>(address));
+        std::fill_n(recent, 8, std::pair<Address, size_t>());
         return OK;
     }
     bool holds(Address address, size_t len) const {
-        auto after = sizes.upper_bound(address);
-        return after != sizes.begin() && address + len <= std::prev(after)->first + std::prev(after)->second;
+        for (const auto &[start, size] : recent) {
+            if (address >= start && address + len <= start + size) return true;
+        }
+        const auto after = sizes.upper_bound(address);
+        if (after == sizes.begin()) return false;
+        const auto &[start, size] = recent[turn++ % 8] = *std::prev(after);
+        return address + len <= start + size;
     }
 };
 
@@ -78,6 +94,8 @@ struct Driver {
     // A kernel's fault stays with the context.
     int lasting_error = OK;
     Allocations device, pinned;
+    // Of `device`, the bytes that a stream is still to free.
+    size_t freeing = 0;
     std::deque<Stream> streams{1};
     std::map<std::string, size_t> counts;
     const size_t memory = setting("STAND_IN_MEMORY", 16l << 30);
@@ -124,11 +142,21 @@ void on_device(Address address, size_t len) {
     if (len && !driver.device.holds(address, len)) misuse("an access lies outside any device allocation");
 }
 
+Status allocate(Address *address, size_t size) {
+    if (size == 0) return INVALID_VALUE;
+    const size_t used = driver.device.total - driver.freeing + size;
+    if (used > driver.memory) return OUT_OF_MEMORY;
+    return *address = driver.device.add(size), keep_most("most device bytes", used), OK;
+}
+
 // The sizes of a kernel's parameters, as its PTX declares them.
 std::vector<size_t> parameter_sizes(const std::string &ptx, size_t entry) {
     std::vector<size_t> sizes;
     const size_t end = ptx.find(')', entry);
-    for (size_t at = entry; (at = ptx.find(".param .", at + 1)) < end;) sizes.push_back(std::atoi(&ptx[at + 9]) / 8);
+    for (size_t at = entry; (at = ptx.find(".param .", at + 1)) < end;) {
+        const bool is_struct = ptx.compare(at + 8, 5, "align") == 0;
+        sizes.push_back(is_struct ? std::atoi(&ptx[ptx.find('[', at) + 1]) : std::atoi(&ptx[at + 9]) / 8);
+    }
     return sizes;
 }
 
@@ -163,7 +191,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int) {
     CALL;
     enum { MAJOR = 75, MINOR = 76, HAS_MEMORY_POOLS = 115 };
     const int capability = setting("STAND_IN_CAPABILITY", 90);
-    *value = attribute == MAJOR ? capability / 10 : attribute == MINOR ? capability % 10 : 0;
+    *value = attribute == MAJOR ? capability / 10 : attribute == MINOR ? capability % 10 : setting("STAND_IN_POOLS", 1);
     return attribute == MAJOR || attribute == MINOR || attribute == HAS_MEMORY_POOLS ? OK : INVALID_VALUE;
 }
 
@@ -179,14 +207,17 @@ int cuCtxSynchronize() { CALL_IN_CONTEXT; return run_everything(), OK; }
 
 int cuMemGetInfo_v2(size_t *free, size_t *total) {
     CALL_IN_CONTEXT;
-    return *free = driver.memory - driver.device.total, *total = driver.memory, OK;
+    return *free = driver.memory - driver.device.total + driver.freeing, *total = driver.memory, OK;
 }
-int cuMemAlloc_v2(Address *address, size_t size) {
+int cuMemAlloc_v2(Address *address, size_t size) { CALL_IN_CONTEXT; return allocate(address, size); }
+int cuDeviceGetMemPool(void **pool, int) { CALL; return *pool = &driver, OK; }
+int cuMemPoolSetAttribute(void *, int, void *) { CALL; return OK; }
+int cuMemAllocAsync(Address *address, size_t size, Stream *) { CALL_IN_CONTEXT; return allocate(address, size); }
+int cuMemFreeAsync(Address address, Stream *stream) {
     CALL_IN_CONTEXT;
-    if (size == 0) return INVALID_VALUE;
-    if (driver.device.total + size > driver.memory) return OUT_OF_MEMORY;
-    *address = driver.device.add(size);
-    return keep_most("most device bytes", driver.device.total), OK;
+    const size_t size = driver.device.sizes.at(address);
+    driver.freeing += size;
+    return stream_of(stream).queue.push_back([=] { driver.freeing -= size, driver.device.remove(address); }), OK;
 }
 int cuMemFree_v2(Address address) { CALL_IN_CONTEXT; return driver.device.remove(address); }
 int cuMemHostAlloc(Address *address, size_t size, unsigned) {
@@ -200,6 +231,12 @@ int cuStreamDestroy_v2(Stream *) { CALL_IN_CONTEXT; return OK; }
 int cuStreamSynchronize(Stream *stream) {
     CALL_IN_CONTEXT;
     return stream_of(stream).run_to(stream_of(stream).queued()), OK;
+}
+
+int cuStreamWaitEvent(Stream *stream, Event *event, unsigned) {
+    CALL_IN_CONTEXT;
+    if (event->stream) stream_of(stream).queue.push_back([recorded = *event] { recorded.stream->run_to(recorded.place); });
+    return OK;
 }
 
 int cuEventCreate(Event **event, unsigned) { CALL_IN_CONTEXT; return *event = new Event, OK; }
@@ -222,6 +259,7 @@ int cuEventElapsedTime(float *milliseconds, Event *start, Event *end) {
 
 int cuMemcpyHtoDAsync_v2(Address to, Address from, size_t len, Stream *stream) {
     CALL_IN_CONTEXT;
+    driver.counts["bytes uploaded"] += len;
     if (!driver.pinned.holds(from, len)) {
         driver.counts["uploads of pageable memory"]++;
         const std::string staged(reinterpret_cast<char *>(from), len);
@@ -255,7 +293,8 @@ int cuMemsetD8Async(Address to, unsigned char byte, size_t len, Stream *stream) 
 int cuModuleLoadData(std::string **module, const char *ptx) {
     CALL_IN_CONTEXT;
     *module = new std::string(ptx);
-    return (*module)->find("\n.version ") == std::string::npos ? INVALID_PTX : OK;
+    const size_t target = (*module)->find("\n.target sm_");
+    return target == std::string::npos || std::atoi(ptx + target + 12) > setting("STAND_IN_CAPABILITY", 90) ? INVALID_PTX : OK;
 }
 int cuModuleUnload(std::string *module) { CALL_IN_CONTEXT; return delete module, OK; }
 int cuModuleGetFunction(stand_in::Kernel **function, std::string *module, const char *name) {
@@ -268,12 +307,21 @@ int cuModuleGetFunction(stand_in::Kernel **function, std::string *module, const 
     }
     return NOT_FOUND;
 }
+int cuFuncSetAttribute(stand_in::Kernel *kernel, int attribute, int value) {
+    CALL_IN_CONTEXT;
+    enum { MOST_DYNAMIC_SHARED = 8 };
+    return attribute == MOST_DYNAMIC_SHARED && value <= 99 << 10 ? (kernel->most_shared = value, OK) : INVALID_VALUE;
+}
 int cuLaunchKernel(stand_in::Kernel *kernel, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads,
-                   unsigned threads_y, unsigned threads_z, unsigned, Stream *stream, void **arguments, void **) {
+                   unsigned threads_y, unsigned threads_z, unsigned shared, Stream *stream, void **arguments, void **) {
     CALL_IN_CONTEXT;
     if (blocks_y * blocks_z * threads_y * threads_z != 1) misuse("only grids of one dimension run here");
-    if (blocks == 0 || threads == 0 || threads > 1024) return INVALID_VALUE;
-    stream_of(stream).queue.push_back([=, thread = kernel->bind(arguments)] { stand_in::run_grid(blocks, threads, thread); });
+    if (blocks == 0 || threads == 0 || threads > kernel->most_threads || shared > kernel->most_shared) return INVALID_VALUE;
+    driver.counts["kernel " + kernel->name]++;
+    std::function<void()> thread = kernel->bind(arguments);
+    const char *broken = std::getenv("STAND_IN_BREAK");
+    if (broken && kernel->name == broken) thread = [thread] { if (blockIdx.x > 0) thread(); };
+    stream_of(stream).queue.push_back([=] { stand_in::run_grid(blocks, threads, shared, thread); });
     return OK;
 }
 

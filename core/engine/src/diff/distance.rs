@@ -1,6 +1,6 @@
 //! How far one tensor lies from another of its shape.
 
-use ckpt_audit_scan::{for_each_value, widen};
+use ckpt_audit_formats::{for_each_value, widen};
 use ckpt_audit_sdk::{Dtype, Role, Tensor};
 
 use crate::Progress;

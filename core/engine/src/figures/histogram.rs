@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use ckpt_audit_scan::widen;
+use ckpt_audit_formats::widen;
 use ckpt_audit_sdk::Tensor;
 use rayon::prelude::*;
 

@@ -5,7 +5,7 @@ mod scanned;
 use std::path::{Path, PathBuf};
 
 use ckpt_audit_formats::{Checkpoint, Format, RankSet, json, pair_codes_and_scales, shards};
-use ckpt_audit_sdk::Observed;
+use ckpt_audit_sdk::{Observation, Observed};
 use rayon::prelude::*;
 
 use crate::discover::{Candidate, Expectation, Input, Unit, is_save_folder};
@@ -97,7 +97,7 @@ fn open_unit(unit: Unit, input: &mut Input) -> Opened {
 /// Why a file whose name promises nothing is taken for something else, rather than for a damaged checkpoint.
 fn other_content(file: &Checkpoint, expectation: Expectation) -> Option<&str> {
     let failure = file.observations.iter().find(|seen| seen.kind.is_failure())?;
-    let is_failed_download = failure.subject.contains("LFS") || failure.subject.contains("HTML");
+    let is_failed_download = matches!(failure.subject.as_str(), Observation::LFS_POINTER | Observation::HTML_PAGE);
     let is_other = match expectation {
         Expectation::Possible => {
             failure.kind == Observed::NotACheckpoint

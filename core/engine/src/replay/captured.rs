@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use ckpt_audit_formats::captured::{self, GRADIENTS, OPTIMIZER, UPDATED, WEIGHTS};
 use ckpt_audit_formats::{Checkpoint, StoredTensor, saved_optimizers};
 use ckpt_audit_replay::recorded::{Recorded, Trained, is_replayed};
-use ckpt_audit_replay::{Agreement, Error, Fault, Magnitude, Number, Phase, Run, SavedState, Step, Stored};
+use ckpt_audit_replay::{Agreement, Error, Fault, Magnitude, Number, Phase, Run, SavedState, Source, Step, Stored};
 use ckpt_audit_sdk::text::list;
 use ckpt_audit_sdk::{Dtype, Severity, Value};
 use serde::Serialize;
 
 use super::model::rate_of;
-use super::{Job, Replayed, Untried};
+use super::{Replayed, Task, Untried};
 use crate::supplier::StoredTensors;
 
 const RULE: &str = "nan-scan/first-non-finite";
@@ -28,7 +28,7 @@ pub struct CapturedStep {
     pub advice: Option<String>,
 }
 
-impl Job<'_> {
+impl Task<'_> {
     pub(super) fn run_captured(&self, manifest: &Value, replayed: &mut Replayed) -> Result<(), String> {
         let Self { subject, options, .. } = *self;
         let in_step = |cause: &str| format!("{}: {cause}", subject.label.display());
@@ -48,19 +48,12 @@ impl Job<'_> {
         let files: Vec<_> = subject.files().chain(&updated).collect();
         let tensors = StoredTensors::new(files.iter().copied());
         let table = Table::new(&files);
-        let read = |id: usize, first: u64, out: &mut [f32]| {
-            let dtype = table.dtypes[id];
-            let mut stored = vec![0; out.len() * dtype.size()];
-            tensors.read(id, first, &mut stored, None)?;
-            ckpt_audit_scan::widen(dtype, &stored, out);
-            Ok(())
-        };
 
         let optimizer = manifest.get("optimizer");
         let state_file = files.iter().find(|file| file.name() == OPTIMIZER);
         let saved = state_file.and_then(|file| saved_optimizers(&file.metadata).into_iter().next());
         let groups = saved.map_or(&[][..], |saved| saved.groups);
-        let weights = table.trained(groups, optimizer, &read).map_err(|cause| in_step(&cause))?;
+        let weights = table.trained(groups, optimizer, &tensors).map_err(|cause| in_step(&cause))?;
         let (losses, frozen) = (manifest.get("losses").items(), manifest.get("frozen"));
         let peak_rates: Vec<_> = groups.iter().map(rate_of).collect();
         let recorded = Recorded {
@@ -74,12 +67,11 @@ impl Job<'_> {
             norm_before_clipping: optimizer.get("norm_before_clipping").as_f64(),
             was_on_cpu: manifest.get("devices").to_string() == "cpu",
             frozen: (frozen.get("tensors").as_u64().unwrap_or(0) as usize, frozen.get("bytes").as_u64().unwrap_or(0)),
-            read: &read,
-            device: &self.place.device,
+            source: &tensors,
+            places: self.places,
             progress: &|at| self.progress.stage(&format!("{}: {}", at.run, at.task), at.done as u64, at.total as u64),
         };
-        let explain =
-            |error| if let Error::Read(cause) = error { cause } else { in_step(&self.place.describe(&error)) };
+        let explain = |error| if let Error::Read(cause) = error { cause } else { in_step(&error.to_string()) };
 
         let has_gradients = weights.iter().any(|weight| weight.gradient.is_some());
         let (mut run, mut step) = match recorded_fault(replayed, manifest) {
@@ -126,7 +118,7 @@ impl Job<'_> {
         match obstacle {
             Some(_) if change.0.is_empty() => {}
             Some(reason) => replayed.untried.push(Untried { change, reason: reason.to_owned() }),
-            None if !change.0.is_empty() => replayed.fixes.push(recorded.judge(change).map_err(explain)?),
+            None if !change.0.is_empty() => replayed.fixes.push(recorded.judge(&run, change).map_err(explain)?),
             None if phase.is_some() => replayed.take(recorded.search(&run, &replayed.suggested()).map_err(explain)?),
             None => {}
         }
@@ -142,7 +134,6 @@ impl Job<'_> {
 /// Every tensor by its file and name, numbered as [`StoredTensors`] numbers them.
 struct Table<'a> {
     by_name: HashMap<(String, &'a str), Stored>,
-    dtypes: Vec<Dtype>,
 }
 
 impl<'a> Table<'a> {
@@ -151,22 +142,14 @@ impl<'a> Table<'a> {
         let entry = |(id, (file, tensor)): (usize, (String, &'a StoredTensor))| {
             ((file, tensor.name.as_str()), Stored { id, dtype: tensor.dtype, shape: tensor.shape.clone() })
         };
-        Self {
-            by_name: all().enumerate().map(entry).collect(),
-            dtypes: all().map(|(_, tensor)| tensor.dtype).collect(),
-        }
+        Self { by_name: all().enumerate().map(entry).collect() }
     }
 
     fn get(&self, file: &str, name: &str) -> Option<Stored> {
         self.by_name.get(&(file.to_owned(), name)).cloned()
     }
 
-    fn trained(
-        &self,
-        groups: &[Value],
-        optimizer: &Value,
-        read: ckpt_audit_replay::recorded::ReadFloats,
-    ) -> Result<Vec<Trained>, String> {
+    fn trained(&self, groups: &[Value], optimizer: &Value, source: &dyn Source) -> Result<Vec<Trained>, String> {
         let mut weights = Vec::new();
         for (group, options) in groups.iter().enumerate() {
             for (position, name) in options.get("params").items().iter().zip(options.get("param_names").items()) {
@@ -181,7 +164,7 @@ impl<'a> Table<'a> {
                 let moment = |key: &str| of_state(key).filter(|moment| moment.shape == before.shape);
                 let mut step = [0.0];
                 if let Some(stored) = of_state("step").filter(|stored| stored.shape.iter().all(|&size| size == 1)) {
-                    read(stored.id, 0, &mut step)?;
+                    source.floats(stored.id, 0, &mut step)?;
                 }
                 let state = SavedState {
                     first_moment: moment("exp_avg").or(moment("momentum_buffer")),

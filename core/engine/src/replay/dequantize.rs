@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use ckpt_audit_formats::json;
-use ckpt_audit_replay::Quantization;
+use ckpt_audit_replay::{Quantization, Source};
 use ckpt_audit_sdk::{Dtype, Origin, Tensor, Value};
 
 use crate::supplier::StoredTensors;
@@ -150,20 +150,19 @@ impl<'a> Parts<'a, '_> {
 }
 
 impl Quantized<'_> {
-    /// Fills `out` with little-endian float32 values, from element `first` on.
-    pub fn read(&self, stored: &StoredTensors, first: u64, out: &mut [u8]) -> Result<(), String> {
-        let wanted = first..first + out.len() as u64 / 4;
-        let blocks = self.codes.blocks(&wanted);
+    /// Fills `out` with the values from element `first` on.
+    pub fn read(&self, stored: &StoredTensors, first: u64, out: &mut [f32]) -> Result<(), String> {
+        let blocks = self.codes.blocks(&(first..first + out.len() as u64));
         let scales = match &self.scales {
             Scales::Plain(scales) => read_floats(stored, scales, blocks)?,
             Scales::Nested { codes, scales, offset } => {
                 let outer = read_floats(stored, scales, codes.blocks(&blocks))?;
-                codes.values(stored, blocks, &outer)?.into_iter().map(|scale| scale + offset).collect()
+                let mut scales = vec![0.0; (blocks.end - blocks.start) as usize];
+                codes.read(stored, blocks.start, &outer, &mut scales)?;
+                scales.into_iter().map(|scale| scale + offset).collect()
             }
         };
-        let values = self.codes.values(stored, wanted, &scales)?;
-        out.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, value)| *bytes = value.to_le_bytes());
-        Ok(())
+        self.codes.read(stored, first, &scales, out)
     }
 }
 
@@ -173,21 +172,21 @@ impl Codes<'_> {
     }
 
     /// `scales` are those of the elements' blocks.
-    fn values(&self, stored: &StoredTensors, elements: Range<u64>, scales: &[f32]) -> Result<Vec<f32>, String> {
-        let (first, count) = (elements.start, (elements.end - elements.start) as usize);
-        let mut values: Vec<_> = if self.table.len() == 16 {
-            let bytes = read_bytes(stored, self.tensor, first / 2..elements.end.div_ceil(2))?;
-            let pairs =
-                bytes.into_iter().flat_map(|byte| [byte >> 4, byte & 15].map(|code| self.table[usize::from(code)]));
-            pairs.skip((first % 2) as usize).take(count).collect()
+    fn read(&self, stored: &StoredTensors, first: u64, scales: &[f32], out: &mut [f32]) -> Result<(), String> {
+        let (end, count) = (first + out.len() as u64, out.len());
+        let decode = |(value, code): (&mut f32, u8)| *value = self.table[usize::from(code)];
+        if self.table.len() == 16 {
+            let bytes = read_bytes(stored, self.tensor, first / 2..end.div_ceil(2))?;
+            let codes = bytes.into_iter().flat_map(|byte| [byte >> 4, byte & 15]);
+            out.iter_mut().zip(codes.skip((first % 2) as usize)).for_each(decode);
         } else {
-            read_bytes(stored, self.tensor, elements)?.into_iter().map(|code| self.table[usize::from(code)]).collect()
-        };
-        let (head, rest) = values.split_at_mut(count.min((self.block - first % self.block) as usize));
+            out.iter_mut().zip(read_bytes(stored, self.tensor, first..end)?).for_each(decode);
+        }
+        let (head, rest) = out.split_at_mut(count.min((self.block - first % self.block) as usize));
         for (block, scale) in [head].into_iter().chain(rest.chunks_mut(self.block as usize)).zip(scales) {
             block.iter_mut().for_each(|value| *value *= scale);
         }
-        Ok(values)
+        Ok(())
     }
 }
 
@@ -206,11 +205,6 @@ fn read_bytes(stored: &StoredTensors, tensor: &Tensor, wanted: Range<u64>) -> Re
 }
 
 fn read_floats(stored: &StoredTensors, tensor: &Tensor, wanted: Range<u64>) -> Result<Vec<f32>, String> {
-    let (word, mut values) = (tensor.dtype.size() as u64, vec![0.0; (wanted.end - wanted.start) as usize]);
-    ckpt_audit_scan::widen(
-        tensor.dtype,
-        &read_bytes(stored, tensor, wanted.start * word..wanted.end * word)?,
-        &mut values,
-    );
-    Ok(values)
+    let mut values = vec![0.0; (wanted.end - wanted.start) as usize];
+    stored.floats(tensor.index, wanted.start, &mut values).map(|()| values)
 }

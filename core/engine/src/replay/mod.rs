@@ -11,12 +11,12 @@ use std::path::Path;
 use ckpt_audit_data::Dataset;
 use ckpt_audit_formats::captured::manifest;
 use ckpt_audit_recipe::advise;
-use ckpt_audit_replay::{Assignments, Error, Fix, Replay, Run, Search, Trial, Verdict};
+use ckpt_audit_replay::{Assignments, Error, Fix, Places, Replay, Run, Search, Verdict};
 use ckpt_audit_sdk::text::count;
 use serde::Serialize;
 
 use crate::check::Auditor;
-use crate::device::Place;
+use crate::device::places;
 use crate::figures::Gallery;
 use crate::single::the_checkpoint;
 use crate::subject::Subject;
@@ -90,40 +90,50 @@ pub fn replay(
     plugins: &Plugins,
     progress: &dyn Progress,
 ) -> Result<Replayed, String> {
-    let mut place = request.device.for_replay()?;
-    let mut auditor = Auditor::new(request, plugins, progress)?;
-    let (opened, unread) = the_checkpoint(request.paths.first().ok_or("give the checkpoint to replay")?)?;
-    unread.into_iter().for_each(|skipped| auditor.report.skip(skipped));
-    if request.data.is_none() && manifest(&opened.files).is_none() {
-        return Err(format!("replay needs rows to train on; add --data FILE. {CAPTURE}"));
-    }
-    let subject = auditor.prepare(opened)?;
-    auditor.run_plugins(&subject);
+    // A driver takes about a second to start, which the static checks hide.
+    let (checked, gpu) = request.device.beside_opening(|| {
+        let mut auditor = Auditor::new(request, plugins, progress)?;
+        let (opened, unread) = the_checkpoint(request.paths.first().ok_or("give the checkpoint to replay")?)?;
+        unread.into_iter().for_each(|skipped| auditor.report.skip(skipped));
+        if request.data.is_none() && manifest(&opened.files).is_none() {
+            return Err(format!("replay needs rows to train on; add --data FILE. {CAPTURE}"));
+        }
+        let subject = auditor.prepare(opened)?;
+        auditor.run_plugins(&subject);
+        Ok((auditor, subject))
+    });
+    let (auditor, subject) = checked?;
+    let places = places(auditor.gpu(), gpu, progress);
 
     let mut replayed =
         Replayed { report: auditor.finish(), is_fix_given: !options.fix.is_empty(), ..Replayed::default() };
-    let data = request.data.as_deref();
-    if let Err(error) = place.run(|place| Job { subject: &subject, data, options, place, progress }.run(&mut replayed))
-    {
+    let outcome = places.and_then(|(places, note)| {
+        let outcome = Task { subject: &subject, data: request.data.as_deref(), options, places: &places, progress }
+            .run(&mut replayed);
+        if let Some(baseline) = replayed.baseline.as_mut().filter(|baseline| !baseline.device.is_empty()) {
+            replayed.report.device.clone_from(&baseline.device);
+            baseline.notes.extend(note);
+        }
+        outcome
+    });
+    if let Err(error) = outcome {
         replayed.report.fail(error);
     }
-    replayed.baseline.iter_mut().for_each(|baseline| baseline.notes.extend(place.note.take()));
-    replayed.report.device = place.name;
     let mut gallery = Gallery::new(request);
     gallery.offer(subject, &replayed.report);
     gallery.draw(&mut replayed.report, progress);
     Ok(replayed)
 }
 
-struct Job<'a> {
+struct Task<'a> {
     subject: &'a Subject,
     data: Option<&'a Path>,
     options: &'a ReplayOptions,
-    place: &'a Place,
+    places: &'a Places,
     progress: &'a dyn Progress,
 }
 
-impl Job<'_> {
+impl Task<'_> {
     fn run(&self, replayed: &mut Replayed) -> Result<(), String> {
         match (manifest(self.subject.files()), self.data) {
             (Some(manifest), _) => self.run_captured(&manifest.metadata, replayed),
@@ -155,14 +165,15 @@ impl Job<'_> {
         let replay = Replay {
             subject: &model.subject,
             source: &model,
-            device: &self.place.device,
+            recipe,
+            rows: &rows.kept,
+            pad: subject.tables.data.as_ref().and_then(|data| data.pad),
+            places: self.places,
             steps: options.steps,
-            memory: self.place.memory(),
             progress: &|at| self.progress.stage(&format!("{}: {}", at.run, at.task), at.done as u64, at.total as u64),
         };
         let explain = |error| self.explain(&model, data, error);
-        let trial = Trial { recipe, rows: &rows.kept, pad: subject.tables.data.as_ref().and_then(|data| data.pad) };
-        let baseline = replayed.baseline.insert(replay.baseline(trial).map_err(explain)?);
+        let baseline = replayed.baseline.insert(replay.baseline().map_err(explain)?);
         baseline.notes.extend(model.notes.iter().cloned());
         if options.rows.is_some() && baseline.rows.len() < rows.kept.len() {
             let (chosen, reached) = (count(rows.kept.len(), "row"), baseline.rows.len());
@@ -172,7 +183,7 @@ impl Job<'_> {
         }
 
         if change.0.is_empty() {
-            let search = replay.search(trial, baseline, &suggested).map_err(explain)?;
+            let search = replay.search(baseline, &suggested).map_err(explain)?;
             replayed.take(search);
         } else {
             let mut reread = None;
@@ -180,8 +191,8 @@ impl Job<'_> {
                 let data = Dataset::open(data, &subject.folders, &fixed_recipe).map_err(|error| error.to_string())?;
                 reread = Some(wanted.read(&data, self.progress)?);
             }
-            let fixed = Trial { recipe: &fixed_recipe, rows: &reread.as_ref().unwrap_or(&rows).kept, ..trial };
-            replayed.fixes.push(replay.judge(trial, baseline, fixed, change).map_err(explain)?);
+            let replay = Replay { rows: &reread.as_ref().unwrap_or(&rows).kept, ..replay };
+            replayed.fixes.push(replay.judge(baseline, change).map_err(explain)?);
         }
         Ok(())
     }
@@ -195,6 +206,6 @@ impl Job<'_> {
             Error::Adapter(_) | Error::Memory(_) | Error::Device(_) => &self.subject.label,
             Error::Setting(_) | Error::Read(_) => return error.to_string(),
         };
-        format!("{}: {}", path.display(), self.place.describe(&error))
+        format!("{}: {error}", path.display())
     }
 }

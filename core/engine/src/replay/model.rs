@@ -27,11 +27,15 @@ pub struct Model<'a> {
 }
 
 impl Source for Model<'_> {
-    fn read(&self, id: usize, first: u64, out: &mut [u8]) -> Result<(), String> {
+    fn floats(&self, id: usize, first: u64, out: &mut [f32]) -> Result<(), String> {
         match self.quantized.get(&id) {
             Some(weight) => weight.read(&self.tensors, first, out),
-            None => self.tensors.read(id, first, out, None).map(drop),
+            None => self.tensors.floats(id, first, out),
         }
+    }
+
+    fn halves(&self, id: usize, first: u64, out: &mut [u8]) -> Result<(), String> {
+        self.tensors.halves(id, first, out)
     }
 }
 

@@ -4,6 +4,7 @@ mod causal_lm;
 mod dpo;
 mod kto;
 mod kto_pair;
+pub mod next_token;
 pub mod span;
 
 use crate::batch::Batch;

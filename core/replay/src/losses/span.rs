@@ -1,6 +1,6 @@
 //! UIE's loss: binary cross-entropy on each token's chance of starting an answer, and of ending one.
 
-use candle_core::Tensor;
+use ckpt_audit_compute::{Device, Precision, Tensor};
 
 use super::Part;
 use crate::Result;
@@ -18,7 +18,7 @@ impl Likelihood {
     /// It comes with each sequence's log-likelihood, padding included.
     pub fn of(logits: &Var, marks: &[[f32; 2]], length: usize) -> Result<(Self, Vec<f64>)> {
         let (mut derivatives, mut sums) = (Vec::new(), vec![0.0; marks.len() / length]);
-        let values = logits.tensor.flatten_all()?.to_vec1::<f32>()?;
+        let values = logits.tensor.to_vec()?;
         for (at, (logit, mark)) in values.into_iter().zip(marks.as_flattened()).enumerate() {
             // The model stores the probability, so a large logit gives exactly 1, and then no gradient.
             let chance = logits.slot.precision.round(1.0 / (1.0 + (-logit).exp()));
@@ -31,10 +31,10 @@ impl Likelihood {
     }
 
     /// The logits' gradient, given the loss's derivative by each sequence's log-likelihood.
-    pub fn gradient(&self, slopes: &[f64], device: &candle_core::Device) -> Result<Tensor> {
+    pub fn gradient(&self, slopes: &[f64], device: &Device) -> Result<Tensor> {
         let sequences = self.0.chunks(self.0.len() / slopes.len()).zip(slopes);
         let values = sequences.flat_map(|(derivatives, &slope)| derivatives.iter().map(move |it| it * slope as f32));
-        Ok(Tensor::from_iter(values, device)?.reshape(((), 2))?)
+        Ok(device.tensor(&values.collect::<Vec<_>>(), &[self.0.len() / 2, 2], Precision::F32)?)
     }
 }
 

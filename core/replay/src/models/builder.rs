@@ -1,5 +1,6 @@
 //! Makes modules from saved tensors, and decides each parameter's dtype and whether it trains.
 
+use ckpt_audit_compute::Precision;
 use ckpt_audit_sdk::{Value, text};
 
 use super::lora::{LoraSettings, is_named};
@@ -7,7 +8,6 @@ use super::names::Names;
 use super::quantized::{self, Quantizer};
 use crate::ops::{Embedding, Linear, Lora, Matrix, Norm};
 use crate::parameters::{Kind, Parameter, ParameterId, Start};
-use crate::precision::Precision;
 use crate::settings::Settings;
 use crate::{Error, Result, SavedState, Subject, Weight};
 

@@ -94,24 +94,23 @@ pub fn build(config: Config, builder: &mut Builder, variant: &Variant) -> Result
     let layers: Vec<_> = (0..config.size("num_hidden_layers")?).map(layer).collect::<Result<_>>()?;
     let norm = builder.rms_norm("model.norm", hidden, eps)?;
     let head = builder.head(&embedding, config.flag("tie_word_embeddings", false)?)?;
-    let group = heads / key_heads;
-    let sizes = Sizes { vocabulary, layers: layers.len(), hidden, inner, group, positions: None, types: None };
+    let sizes = Sizes { vocabulary, layers: layers.len(), hidden, inner, heads, positions: None, types: None };
     Ok(Box::new(Decoder { sizes, head_size, rope, activation, embedding, layers, norm, head }))
 }
 
 impl Decoder {
     fn attend(&self, layer: &Layer, pass: &mut Forward, hidden: &Var) -> Result<Var> {
-        let (site, length) = (&layer.attention.site, pass.tokens.length);
+        let (site, length) = (&layer.attention.site, pass.inputs.tokens.length);
         let precision = pass.precision_of(self.embedding.weight);
-        let rotation = self.rope.frequencies(length).rotation(length, precision, pass.parameters.device)?;
+        let rotation = pass.inputs.rotation(|| self.rope.frequencies(length), precision)?;
         let x = pass.norm(&layer.attention_norm, hidden)?;
         let [queries, keys, values] = [0, 1, 2].map(|at| {
             let projected = pass.linear(&layer.qkv[at], &x)?;
             let heads = pass.split_heads(site, &projected, self.head_size)?;
             match &layer.head_norms {
                 _ if at == 2 => Ok(heads),
-                Some(norms) => pass.norm(&norms[at], &heads).and_then(|heads| pass.rotate(site, &heads, &rotation)),
-                None => pass.rotate(site, &heads, &rotation),
+                Some(norms) => pass.norm(&norms[at], &heads).and_then(|heads| pass.rotate(site, &heads, rotation)),
+                None => pass.rotate(site, &heads, rotation),
             }
         });
         let attended = pass.attend(&layer.attention, [&queries?, &keys?, &values?], precision)?;
@@ -134,7 +133,7 @@ impl Architecture for Decoder {
     }
 
     fn embed(&self, pass: &mut Forward) -> Result<Var> {
-        pass.embed(&self.embedding, &pass.tokens.ids)
+        pass.embed(&self.embedding, &pass.inputs.tokens.ids)
     }
 
     fn layer(&self, index: usize, pass: &mut Forward, hidden: &Var) -> Result<Var> {

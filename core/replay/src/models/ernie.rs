@@ -88,7 +88,7 @@ pub fn build(config: Config, builder: &mut Builder) -> Result<Box<dyn Architectu
         layers: layers.len(),
         hidden,
         inner,
-        group: 1,
+        heads: hidden / head_size,
         positions: Some(longest),
         types: type_count,
     };
@@ -101,7 +101,7 @@ impl Architecture for Uie {
     }
 
     fn embed(&self, pass: &mut Forward) -> Result<Var> {
-        let tokens = pass.tokens;
+        let tokens = pass.inputs.tokens;
         let task = self.task.as_ref().map(|(table, id)| (table, vec![*id; tokens.ids.len()]));
         let others = [
             Some((&self.positions, &tokens.positions)),

@@ -60,8 +60,7 @@ pub fn build(config: Config, builder: &mut Builder) -> Result<Box<dyn Architectu
     let blocks: Vec<_> = (0..config.size("n_layer")?).map(block).collect::<Result<_>>()?;
     let norm = builder.layer_norm("transformer.ln_f", hidden, eps)?;
     let head = builder.head(&tokens, config.flag("tie_word_embeddings", true)?)?;
-    let sizes =
-        Sizes { vocabulary, layers: blocks.len(), hidden, inner, group: 1, positions: Some(longest), types: None };
+    let sizes = Sizes { vocabulary, layers: blocks.len(), hidden, inner, heads, positions: Some(longest), types: None };
     Ok(Box::new(Gpt2 { sizes, head_size, activation, tokens, positions, blocks, norm, head }))
 }
 
@@ -71,8 +70,8 @@ impl Architecture for Gpt2 {
     }
 
     fn embed(&self, pass: &mut Forward) -> Result<Var> {
-        let tokens = pass.embed(&self.tokens, &pass.tokens.ids)?;
-        let positions = pass.embed(&self.positions, &pass.tokens.positions)?;
+        let tokens = pass.embed(&self.tokens, &pass.inputs.tokens.ids)?;
+        let positions = pass.embed(&self.positions, &pass.inputs.tokens.positions)?;
         pass.add("transformer", &tokens, &positions)
     }
 

@@ -16,6 +16,8 @@ mod rope_scaling;
 use builder::Builder;
 use config::Config;
 
+use ckpt_audit_compute::Precision;
+
 use crate::losses::Loss;
 use crate::parameters::{Kind, Parameter};
 use crate::settings::Settings;
@@ -50,8 +52,8 @@ pub struct Sizes {
     pub hidden: usize,
     /// The width inside the MLP.
     pub inner: usize,
-    /// How many query heads share a key head.
-    pub group: usize,
+    /// The query heads.
+    pub heads: usize,
     /// The longest sequence, where positions are a table.
     pub positions: Option<usize>,
     /// The rows of the token type table, if there is one.
@@ -98,6 +100,15 @@ impl Model {
 
     pub fn trainable(&self) -> impl Iterator<Item = &Parameter> {
         self.parameters.iter().filter(|parameter| parameter.trains)
+    }
+
+    /// That of the token embedding, and so of what flows between the layers.
+    pub fn dtype(&self) -> Precision {
+        self.parameters[0].precision
+    }
+
+    pub fn is_float32(&self) -> bool {
+        self.parameters.iter().all(|parameter| parameter.precision == Precision::F32)
     }
 
     pub fn has_adapter(&self) -> bool {

@@ -1,10 +1,10 @@
 //! Which linear layers bitsandbytes has quantized or will, and the dtype that each then computes in.
 
+use ckpt_audit_compute::Precision;
 use ckpt_audit_sdk::{Dtype, Value, text};
 
 use super::lora::is_named;
 use crate::parameters::{Kind, Parameter, Start};
-use crate::precision::Precision;
 use crate::settings::Settings;
 use crate::{Quantization, Subject};
 

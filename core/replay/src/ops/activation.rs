@@ -2,9 +2,9 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
+use ckpt_audit_compute::{Formula, Precision, Program, Real, formula};
+
 use crate::Result;
-use crate::kernel::{Formula, Real, formula};
-use crate::precision::Precision;
 use crate::tape::{Forward, Var};
 
 const ROOT_2_OVER_PI: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
@@ -47,7 +47,7 @@ fn gelu_tanh<R: Real>(x: R, inner: Precision) -> R {
     ((x + cubic).round(inner) * ROOT_2_OVER_PI).round(inner).tanh().round(inner)
 }
 
-formula! { Activate { kind: Activation, inner: Precision } (x) -> 1 {
+formula! { Activate { kind: Activation, inner: Precision } (x) -> [Each] {
     [match kind {
         Activation::Silu => x * x.sigmoid(),
         Activation::Relu => x * x.exceeds(x.constant(0.0)),
@@ -56,7 +56,7 @@ formula! { Activate { kind: Activation, inner: Precision } (x) -> 1 {
     }]
 } }
 
-formula! { Differentiate { kind: Activation, inner: Precision } (gradient, x) -> 1 {
+formula! { Differentiate { kind: Activation, inner: Precision } (gradient, x) -> [Each] {
     [match kind {
         Activation::Silu => {
             let sigmoid = x.sigmoid();
@@ -74,6 +74,14 @@ formula! { Differentiate { kind: Activation, inner: Precision } (gradient, x) ->
     }]
 } }
 
+pub fn formulas() -> Vec<Box<dyn Program>> {
+    let (kinds, inner) = ([Activation::Silu, Activation::Relu, Activation::Gelu, Activation::GeluNew], Precision::F16);
+    kinds
+        .into_iter()
+        .flat_map(|kind| [Activate { kind, inner }.program(), Differentiate { kind, inner }.program()])
+        .collect()
+}
+
 impl Forward<'_> {
     pub fn activate(&mut self, site: &str, kind: Activation, x: &Var) -> Result<Var> {
         let Var { tensor: x, slot } = x.clone();
@@ -83,10 +91,9 @@ impl Forward<'_> {
             (Activation::GeluNew, Some(_)) => (Precision::F32, Precision::F32),
             _ => (Precision::F32, slot.precision),
         };
-        let [output] = Activate { kind, inner }.map([&x])?;
-        self.output((site, "output"), &output, precision, slot.wants_gradient(), move |back, gradient| {
-            let [to_input] = Differentiate { kind, inner }.map([&gradient, &x])?;
-            back.give(slot, to_input)
+        let output = Activate { kind, inner }.of([&x]);
+        self.output((site, "output"), output, precision, slot.wants_gradient(), move |back, gradient| {
+            back.give(slot, Differentiate { kind, inner }.of([&gradient, &x]))
         })
     }
 }

@@ -2,15 +2,18 @@
 //!
 //! The two differ in rounding: eager code stores the scores in the model's dtype, where they can overflow.
 
-use candle_core::{D, DType, Tensor};
+use std::ops::Range;
 
-use crate::kernel::{self, Exponentials, Formula, Product, formula};
-use crate::precision::Precision;
+use ckpt_audit_compute::formulas::{Exponentials, RowDots, Sum};
+use ckpt_audit_compute::{Formula, Precision, Program, Tensor, Unrounded, formula};
+
+use crate::Result;
 use crate::tape::{Forward, Var};
-use crate::{Phase, Result};
+use crate::watch::{Seen, Watch};
 
-/// Heads are taken together up to this many scores. None is kept: the backward pass computes them again.
-pub const SCORES_AT_ONCE: usize = if cfg!(test) { 200 } else { 1 << 22 };
+/// The most positions whose scores are made together. Fewer would skip more of what a causal mask hides, and leave a
+/// GPU idle.
+const QUERIES_AT_ONCE: usize = 512;
 
 /// Paddle hides padding from an encoder by adding this to its scores.
 const HIDDEN_FROM_ENCODER: f32 = -1e4;
@@ -31,97 +34,145 @@ pub struct Attention {
     pub upcasts: bool,
 }
 
-formula! { Mask { scale: f32, scores: Precision, masked: Precision } (raw, mask) -> 1 {
-    [((raw.round(scores) * scale).round(scores) + mask).round(masked)]
-} }
-
-formula! { Share {} (exponential, total, kept) -> 1 { [exponential / total * kept] } }
-
-formula! { ScoreGradient { scale: f32, scores: Precision } (to_weights, weights, mean) -> 1 {
-    [(((to_weights - mean) * weights).round(scores) * scale).round(scores)]
-} }
-
-/// What the forward and the backward pass share.
-struct Heads {
-    /// `[sequence, key head, query heads of that key head * position, size]`.
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    attended: Vec<bool>,
-    sees: Sees,
-    eager: bool,
-    mask: Mask,
-    /// The dtype that the softmax's result is stored in.
-    weights: Precision,
+formula! {
+    /// A query sees the attended keys that lie up to `ahead` after it, and less than `behind` before it.
+    Mask { scale: f32, scores: Precision, masked: Precision, hidden: f32, ahead: f32, behind: f32 }
+    (raw, attended, query, key) -> [Each, RowMax] {
+        let is_seen = attended * key.exceeds(query + ahead).one_minus() * (key + behind).exceeds(query);
+        [((raw * scale).round(scores) + is_seen.one_minus() * hidden).round(masked); 2]
+    }
 }
 
-/// Some key heads of one sequence.
+formula! {
+    /// A row whose scores are all at or below `floor` sees nothing, and gets 0.
+    Share { floor: f32 } (exponential, total, largest) -> [Each] {
+        [exponential / total * largest.exceeds(largest.constant(floor))]
+    }
+}
+
+formula! { ScoreGradient { scale: f32, scores: Precision } (to_weights, weights, mean) -> [Each] {
+    [((to_weights - mean) * weights).round(scores) * scale]
+} }
+
+pub fn formulas() -> Vec<Box<dyn Program>> {
+    let (scale, scores) = (0.3, Precision::F16);
+    vec![
+        Mask { scale, scores, masked: Precision::BF16, hidden: -7.0, ahead: 0.0, behind: 1.0 }.program(),
+        Share { floor: 0.5 }.program(),
+        ScoreGradient { scale, scores }.program(),
+    ]
+}
+
+/// What the forward and the backward pass share. A head here is one key head of one sequence.
+struct Heads {
+    /// `[head, query head of that head, position, size]`.
+    queries: Tensor,
+    /// `[head, position, size]`.
+    keys: Tensor,
+    values: Tensor,
+    /// `[head, position]`.
+    attended: Tensor,
+    positions: Tensor,
+    mask: Mask,
+    share: Share,
+    /// The dtype that the softmax's result is stored in.
+    weights: Precision,
+    parts: Vec<Part>,
+}
+
+/// The scores of some heads, from some positions to others.
 struct Part {
-    sequence: usize,
-    first: usize,
-    count: usize,
+    heads: Range<usize>,
+    queries: Range<usize>,
+    keys: Range<usize>,
 }
 
 impl Part {
-    fn of(&self, tensor: &Tensor) -> candle_core::Result<Tensor> {
-        tensor.get(self.sequence)?.narrow(0, self.first, self.count)
+    /// Parts of at most `most` scores, where one query's allow that. They leave out the keys that `skips` hides.
+    fn all([heads, group, length, _]: [usize; 4], skips: Sees, most: usize) -> Vec<Self> {
+        let at_once = (most / (group * length)).clamp(1, QUERIES_AT_ONCE.min(length));
+        let mut parts = Vec::new();
+        for queries in (0..length).step_by(at_once).map(|first| first..length.min(first + at_once)) {
+            let keys = match skips {
+                Sees::Past(window) => (queries.start + 1).saturating_sub(window.unwrap_or(length))..queries.end,
+                Sees::Everything => 0..length,
+            };
+            let together = (most / (group * queries.len() * keys.len())).max(1);
+            let heads = (0..heads).step_by(together).map(|first| first..heads.min(first + together));
+            parts.extend(heads.map(|heads| Self { heads, queries: queries.clone(), keys: keys.clone() }));
+        }
+        parts
+    }
+
+    /// Its share of a tensor that is shaped as the queries.
+    fn of_queries(&self, tensor: &Tensor) -> Tensor {
+        tensor.narrow(0, self.heads.clone()).narrow(2, self.queries.clone())
+    }
+
+    /// The same as one matrix for each head.
+    fn rows_of(&self, tensor: &Tensor) -> Result<Tensor> {
+        let [_, group, _, size] = tensor.sizes();
+        Ok(self.of_queries(tensor).reshape(&[self.heads.len(), group * self.queries.len(), size])?)
+    }
+
+    fn set_rows(&self, tensor: &Tensor, rows: Unrounded) -> Result<()> {
+        let target = self.of_queries(tensor);
+        Ok(rows.exact()?.reshape(target.shape())?.copy_to(&target)?)
+    }
+
+    fn of_keys(&self, tensor: &Tensor) -> Tensor {
+        tensor.narrow(0, self.heads.clone()).narrow(1, self.keys.clone())
+    }
+
+    fn add_to_keys(&self, tensor: &Tensor, more: Unrounded) -> Result<()> {
+        let target = self.of_keys(tensor);
+        Ok(Sum {}.of([&target, &more.exact()?]).round_into(&target)?)
     }
 }
 
 impl Heads {
-    /// Calls `visit` with each part, its scores before scaling, and its attention weights.
-    fn each_part(&self, mut visit: impl FnMut(&Part, &Tensor, &Tensor) -> Result<()>) -> Result<()> {
-        let (sequences, heads, length, _) = self.keys.dims4()?;
-        let at_once = (SCORES_AT_ONCE / (self.queries.dim(2)? * length)).max(1);
-        for sequence in 0..sequences {
-            let (mask, kept) = self.mask_of(&self.attended[sequence * length..][..length])?;
-            for first in (0..heads).step_by(at_once) {
-                let part = Part { sequence, first, count: at_once.min(heads - first) };
-                let scores = part.of(&self.queries)?.matmul(&part.of(&self.keys)?.t()?)?;
-                let [masked] = self.mask.map([&scores, &mask])?;
-                let softmax = Exponentials::of(&masked)?;
-                let [weights] = Share {}.map([&softmax.values, &softmax.total, &kept])?;
-                visit(&part, &scores, &weights)?;
-            }
-        }
-        Ok(())
+    /// A part's attention weights, as one matrix for each head. The watch sees the scores before they are scaled.
+    fn weights(&self, part: &Part, to: Precision, (watch, site): (&mut Watch, &str)) -> Result<Tensor> {
+        let raw = part.rows_of(&self.queries)?.times(&part.of_keys(&self.keys).t());
+        let raw = watch.store(site, Seen::Forward("scores"), raw, self.mask.scores)?;
+        let [masked, largest] = self.mask.exact([
+            &raw.reshape(&[part.heads.len(), self.queries.shape()[1], part.queries.len(), part.keys.len()])?,
+            &part.of_keys(&self.attended).unsqueeze(1).unsqueeze(1),
+            &self.positions.narrow(0, part.queries.clone()).unsqueeze(1),
+            &self.positions.narrow(0, part.keys.clone()),
+        ])?;
+        let [exponentials, total] = Exponentials {}.exact([&masked, &largest])?;
+        Ok(self.share.of([&exponentials, &total, &largest]).rounded(to)?.reshape(raw.shape())?)
     }
 
-    /// The additive mask, and a factor for each position: the fused kernel gives 0 to one that sees nothing.
-    fn mask_of(&self, attended: &[bool]) -> Result<(Tensor, Tensor)> {
-        let (length, device) = (attended.len(), self.keys.device());
-        let Sees::Past(window) = self.sees else {
-            let mask = attended.iter().map(|&is_attended| if is_attended { 0.0 } else { HIDDEN_FROM_ENCODER });
-            return Ok((
-                Tensor::from_iter(mask, device)?.unsqueeze(0)?,
-                Tensor::ones((length, 1), DType::F32, device)?,
-            ));
-        };
-        let mut mask = vec![-self.mask.masked.largest(); length * length];
-        let mut kept = vec![f32::from(self.eager); length];
-        for (query, row) in mask.chunks_mut(length).enumerate() {
-            for key in ((query + 1).saturating_sub(window.unwrap_or(length))..=query).filter(|&key| attended[key]) {
-                (row[key], kept[query]) = (0.0, 1.0);
-            }
+    /// In the shape of the queries.
+    fn attend(&self, watch: &mut Watch, site: &str) -> Result<Tensor> {
+        let (output, start) = (self.queries.device().blank(self.queries.shape(), Precision::F32)?, watch.mark());
+        for part in &self.parts {
+            part.set_rows(
+                &output,
+                self.weights(part, self.weights, (watch, site))?.times(&part.of_keys(&self.values)),
+            )?;
         }
-        Ok((Tensor::from_vec(mask, (length, length), device)?, Tensor::from_vec(kept, (length, 1), device)?))
+        watch.join_pieces(start, self.parts.len());
+        Ok(output)
     }
 
     /// The gradients of the queries, keys and values, given the output's in the shape of the queries.
-    fn differentiate(&self, gradient: &Tensor) -> Result<[Vec<Tensor>; 3]> {
-        let [mut to_queries, mut to_keys, mut to_values] = [Vec::new(), Vec::new(), Vec::new()];
+    fn differentiate(&self, gradient: &Tensor) -> Result<[Tensor; 3]> {
+        let zeros = |like: &Tensor| like.device().zeros(like.shape(), Precision::F32);
+        let [to_queries, to_keys, to_values] = [zeros(&self.queries)?, zeros(&self.keys)?, zeros(&self.values)?];
         let Mask { scale, scores, .. } = self.mask;
-        self.each_part(|part, _, weights| {
-            let gradient = part.of(gradient)?;
-            to_values.push(kernel::round(weights, self.weights)?.t()?.matmul(&gradient)?);
-            let to_weights = kernel::round(&gradient.matmul(&part.of(&self.values)?.t()?)?, self.weights)?;
-            let [weighted] = Product {}.map([&to_weights, weights])?;
-            let mean = weighted.sum_keepdim(D::Minus1)?;
-            let [to_scores] = ScoreGradient { scale, scores }.map([&to_weights, weights, &mean])?;
-            to_queries.push(to_scores.matmul(&part.of(&self.keys)?)?);
-            to_keys.push(to_scores.t()?.matmul(&part.of(&self.queries)?)?);
-            Ok(())
-        })?;
+        for part in &self.parts {
+            let (weights, gradient) =
+                (self.weights(part, Precision::F32, (&mut Watch::blind(), ""))?, part.rows_of(gradient)?);
+            part.add_to_keys(&to_values, weights.rounded(self.weights)?.t().times(&gradient))?;
+            let to_weights = gradient.times(&part.of_keys(&self.values).t()).rounded(self.weights)?;
+            let mean = RowDots {}.of([&to_weights, &weights]).exact()?;
+            let to_scores = ScoreGradient { scale, scores }.of([&to_weights, &weights, &mean]).rounded(scores)?;
+            part.set_rows(&to_queries, to_scores.times(&part.of_keys(&self.keys)))?;
+            part.add_to_keys(&to_keys, to_scores.t().times(&part.rows_of(&self.queries)?))?;
+        }
         Ok([to_queries, to_keys, to_values])
     }
 }
@@ -134,35 +185,44 @@ impl Forward<'_> {
         let precision = self.settings.autocast.unwrap_or(inputs[2].slot.precision);
         let [queries, keys, values] = inputs.map(|input| self.cast(site, input, precision));
         let inputs = [queries?, keys?, values?];
-        let (sequences, query_heads, length, size) = inputs[0].tensor.dims4()?;
+        let ([sequences, query_heads, length, size], key_heads) =
+            (inputs[0].tensor.sizes(), inputs[1].tensor.shape()[1]);
+        let shape = [sequences * key_heads, query_heads / key_heads, length, size];
+
         let eager = self.settings.eager_attention;
         let scores = if eager && !upcasts { precision } else { Precision::F32 };
+        let masked = scores.promote(hidden);
+        let (hidden, ahead, behind) = match sees {
+            Sees::Past(window) => (-masked.largest(), 0.0, window.map_or(f32::INFINITY, |window| window as f32)),
+            Sees::Everything => (HIDDEN_FROM_ENCODER, f32::INFINITY, f32::INFINITY),
+        };
+        // Eager code computes the scores that it hides too, and they can overflow. The fused kernel skips them, and
+        // gives 0 to a position that sees nothing.
+        let (skips, floor) = match (eager, sees) {
+            (false, Sees::Past(_)) => (sees, hidden / 2.0),
+            _ => (Sees::Everything, f32::NEG_INFINITY),
+        };
+        let attended = self.inputs.attended.unsqueeze(1).repeat(1, key_heads);
         let heads = Heads {
-            queries: inputs[0].tensor.reshape((sequences, inputs[1].tensor.dim(1)?, (), size))?,
-            keys: inputs[1].tensor.clone(),
-            values: inputs[2].tensor.clone(),
-            attended: self.tokens.attended.clone(),
-            sees,
-            eager,
-            mask: Mask { scale, scores, masked: scores.promote(hidden) },
+            queries: inputs[0].tensor.reshape(&shape)?,
+            keys: inputs[1].tensor.reshape(&[shape[0], length, size])?,
+            values: inputs[2].tensor.reshape(&[shape[0], length, size])?,
+            attended: attended.reshape(&[shape[0], length])?,
+            positions: self.inputs.positions.clone(),
+            mask: Mask { scale, scores, masked, hidden, ahead, behind },
+            share: Share { floor },
             weights: if eager { precision } else { Precision::F32 },
+            parts: Part::all(shape, skips, self.parameters.place.pieces.scores),
         };
 
-        let mut parts = Vec::new();
-        heads.each_part(|part, raw, weights| {
-            self.watch.see(Phase::Forward, site, "scores", raw, scores)?;
-            parts.push(kernel::round(weights, heads.weights)?.matmul(&part.of(&heads.values)?)?);
-            Ok(())
-        })?;
-        let output = Tensor::cat(&parts, 0)?.reshape((sequences, query_heads, length, size))?;
-        let output = output.transpose(1, 2)?.reshape((sequences * length, ()))?;
-
-        let wanted = inputs.iter().any(|input| input.slot.wants_gradient());
-        self.output((site, "output"), &output, precision, wanted, move |back, gradient| {
-            let gradient = gradient.reshape((sequences, length, query_heads, size))?.transpose(1, 2)?;
-            let gradients = heads.differentiate(&gradient.reshape(heads.queries.shape())?)?;
-            for (input, parts) in inputs.iter().zip(gradients) {
-                back.give(input.slot, Tensor::cat(&parts, 0)?.reshape(input.tensor.shape())?)?;
+        let output = heads.attend(self.watch, site)?.reshape(&[sequences, query_heads, length, size])?;
+        let output = output.transpose(1, 2).reshape(&[sequences * length, query_heads * size])?;
+        let inputs = inputs.map(|input| (input.slot, input.tensor.sizes::<4>()));
+        let wanted = inputs.iter().any(|(slot, _)| slot.wants_gradient());
+        self.output((site, "output"), output, precision, wanted, move |back, gradient| {
+            let gradient = gradient.reshape(&[sequences, length, query_heads, size])?.transpose(1, 2);
+            for ((slot, shape), gradient) in inputs.into_iter().zip(heads.differentiate(&gradient.reshape(&shape)?)?) {
+                back.give(slot, gradient.reshape(&shape)?)?;
             }
             Ok(())
         })

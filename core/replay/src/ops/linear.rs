@@ -1,11 +1,10 @@
 //! `nn.Linear`, GPT-2's `Conv1D`, and peft's LoRA around either.
 
-use candle_core::Tensor;
+use ckpt_audit_compute::formulas::Sum;
+use ckpt_audit_compute::{Formula, Precision, Tensor, Unrounded};
 
 use crate::Result;
-use crate::kernel::{self, Formula, Sum};
 use crate::parameters::{ParameterId, Parameters};
-use crate::precision::Precision;
 use crate::tape::{Forward, Var};
 
 #[derive(Clone)]
@@ -50,22 +49,21 @@ impl Forward<'_> {
         let x = self.cast(site, x, precision)?;
         let mut output = multiply(self.parameters, &x.tensor, weight, !transposed, precision)?;
         if let Some(bias) = bias {
-            let bias = kernel::round(&self.parameters.get(bias)?, precision)?;
-            [output] = Sum { to: Precision::F32 }.map([&output, &bias])?;
+            output = Sum {}.of([&output.exact()?, &self.parameters.get(bias)?.rounded(precision)?]);
         }
 
         let (slot, input) = (x.slot, self.trains(weight).then_some(x.tensor));
         let bias = bias.filter(|&bias| self.trains(bias));
         let wanted = slot.wants_gradient() || input.is_some() || bias.is_some();
-        self.output((site, "output"), &output, precision, wanted, move |back, gradient| {
+        self.output((site, "output"), output, precision, wanted, move |back, gradient| {
             if slot.wants_gradient() {
                 back.give(slot, multiply(back.parameters, &gradient, weight, transposed, precision)?)?;
             }
             if let Some(input) = &input {
                 let (rows, columns) = if transposed { (input, &gradient) } else { (&gradient, input) };
-                back.give_parameter(weight, rows.t()?.matmul(columns)?, precision)?;
+                back.give_parameter(weight, rows.t().times(columns), precision)?;
             }
-            bias.map_or(Ok(()), |bias| back.give_parameter(bias, kernel::column_sums(&gradient)?, precision))
+            bias.map_or(Ok(()), |bias| back.give_parameter(bias, gradient.column_sums()?, precision))
         })
     }
 }
@@ -77,19 +75,24 @@ fn multiply(
     weight: ParameterId,
     transpose: bool,
     precision: Precision,
-) -> Result<Tensor> {
-    let mut parts: Vec<Tensor> = Vec::new();
-    for rows in parameters.blocks(weight) {
+) -> Result<Unrounded> {
+    let blocks = parameters.blocks(weight);
+    let part = |rows: &std::ops::Range<usize>| {
         let block = parameters.rows(weight, rows.clone(), precision)?;
-        if transpose {
-            parts.push(x.matmul(&block.t()?)?);
-            continue;
+        Ok(if transpose { x.times(&block.t()) } else { x.narrow(1, rows.clone()).times(&block) })
+    };
+    match &blocks[..] {
+        [whole] => part(whole),
+        _ if transpose => {
+            let parts = blocks.iter().map(|rows| Ok(part(rows)?.exact()?));
+            Ok(Tensor::join(&parts.collect::<Result<Vec<_>>>()?, 1)?.into())
         }
-        let part = x.narrow(1, rows.start, rows.len())?.contiguous()?.matmul(&block)?;
-        match parts.first() {
-            Some(total) => _ = Sum { to: Precision::F32 }.update::<1>([total, &part])?,
-            None => parts.push(part),
+        _ => {
+            let total = part(&blocks[0])?.exact()?;
+            for rows in &blocks[1..] {
+                Sum {}.of([&total, &part(rows)?.exact()?]).round_into(&total)?;
+            }
+            Ok(total.into())
         }
     }
-    Ok(Tensor::cat(&parts, 1)?)
 }

@@ -1,11 +1,10 @@
 //! transformers' RMS norm and `nn.LayerNorm`, over the last dimension.
 
-use candle_core::{D, Tensor};
+use ckpt_audit_compute::formulas::{RowDots, RowSums, Sum};
+use ckpt_audit_compute::{Formula, Precision, Program, Tensor, formula};
 
 use crate::Result;
-use crate::kernel::{self, Formula, Square, Sum, formula};
 use crate::parameters::ParameterId;
-use crate::precision::Precision;
 use crate::tape::{Forward, Var};
 
 pub struct Norm {
@@ -16,57 +15,75 @@ pub struct Norm {
     pub eps: f64,
 }
 
-formula! { Normalise { inner: Precision } (x, inverse_root, weight) -> 1 {
+// `share` is one over the row's length, which makes a mean of a sum.
+formula! { Centre { share: f32 } (x, sum) -> [Each] { [x - sum * share] } }
+
+formula! { InverseRoot { share: f32, eps: f32 } (squares) -> [Each] {
+    [squares.constant(1.0) / (squares * share + eps).sqrt()]
+} }
+
+formula! { Normalise { inner: Precision } (x, inverse_root, weight) -> [Each] {
     [(x * inverse_root).round(inner) * weight]
 } }
 
 formula! {
-    /// The normalised value's gradient, that times the value, and the token's share of the weight's gradient.
-    Shares { inner: Precision } (gradient, x, inverse_root, weight) -> 3 {
-        let (normalised, to_normalised) = (x * inverse_root, (gradient * weight).round(inner));
-        [to_normalised, to_normalised * normalised, gradient * normalised.round(inner)]
+    /// The normalised value's gradient, and its projection on that value.
+    ToNormalised { inner: Precision } (gradient, x, inverse_root, weight) -> [Each, RowSum] {
+        let to_normalised = (gradient * weight).round(inner);
+        [to_normalised, to_normalised * (x * inverse_root)]
     }
 }
 
-formula! { InputGradient {} (to_normalised, x, inverse_root, projection) -> 1 {
-    [(to_normalised - x * inverse_root * projection) * inverse_root]
+formula! { InputGradient { share: f32 } (to_normalised, x, inverse_root, projection) -> [Each] {
+    [(to_normalised - x * inverse_root * (projection * share)) * inverse_root]
 } }
 
-fn centred(x: &Tensor) -> Result<Tensor> {
-    let [centred] = Sum { to: Precision::F32 }.map([x, &x.mean_keepdim(D::Minus1)?.neg()?])?;
-    Ok(centred)
+pub fn formulas() -> Vec<Box<dyn Program>> {
+    let (share, inner) = (0.3, Precision::F16);
+    vec![
+        Centre { share }.program(),
+        InverseRoot { share, eps: 0.01 }.program(),
+        Normalise { inner }.program(),
+        ToNormalised { inner }.program(),
+        InputGradient { share }.program(),
+    ]
+}
+
+fn centred(x: &Tensor, share: f32) -> Result<Tensor> {
+    Ok(Centre { share }.of([x, &RowSums {}.of([x]).exact()?]).exact()?)
 }
 
 impl Forward<'_> {
     pub fn norm(&mut self, norm: &Norm, x: &Var) -> Result<Var> {
         let &Norm { ref site, weight, bias, eps } = norm;
-        let slot = x.slot;
+        let (slot, width) = (x.slot, self.parameters.list[weight].count());
+        let share = (width as f64).recip() as f32;
         let promoted = slot.precision.promote(self.precision_of(weight));
         // The RMS norm is Python that casts back before it applies the weight. The layer norm is one kernel.
         let (x, inner, precision) = match bias {
             None => (x.tensor.clone(), slot.precision, promoted),
-            Some(_) => {
-                (centred(&x.tensor)?, Precision::F32, self.settings.autocast.map_or(promoted, |_| Precision::F32))
-            }
+            Some(_) => (
+                centred(&x.tensor, share)?,
+                Precision::F32,
+                self.settings.autocast.map_or(promoted, |_| Precision::F32),
+            ),
         };
-        let [squares] = Square {}.map([&x])?;
-        let inverse_root = (squares.mean_keepdim(D::Minus1)? + eps)?.sqrt()?.recip()?;
+        let inverse_root = InverseRoot { share, eps: eps as f32 }.of([&RowDots {}.of([&x, &x]).exact()?]).exact()?;
         let gain = self.parameters.get(weight)?;
-        let [mut output] = Normalise { inner }.map([&x, &inverse_root, &gain])?;
+        let mut output = Normalise { inner }.of([&x, &inverse_root, &gain]);
         if let Some(bias) = bias {
-            [output] = Sum { to: Precision::F32 }.map([&output, &self.parameters.get(bias)?])?;
+            output = Sum {}.of([&output.exact()?, &self.parameters.get(bias)?]);
         }
 
         let wanted = slot.wants_gradient() || self.trains(weight) || bias.is_some_and(|bias| self.trains(bias));
-        self.output((site, "output"), &output, precision, wanted, move |back, gradient| {
-            let over_tokens = |shares: &Tensor| kernel::column_sums(&shares.reshape(((), gain.elem_count()))?);
-            let [to_normalised, along, to_weight] = Shares { inner }.map([&gradient, &x, &inverse_root, &gain])?;
-            let to_normalised = if bias.is_some() { centred(&to_normalised)? } else { to_normalised };
-            let [to_input] =
-                InputGradient {}.map([&to_normalised, &x, &inverse_root, &along.mean_keepdim(D::Minus1)?])?;
-            back.give(slot, to_input)?;
+        self.output((site, "output"), output, precision, wanted, move |back, gradient| {
+            let over_tokens = |shares: &Tensor| shares.reshape(&[shares.count() / width, width])?.column_sums();
+            let [to_normalised, along] = ToNormalised { inner }.exact([&gradient, &x, &inverse_root, &gain])?;
+            let to_normalised = if bias.is_some() { centred(&to_normalised, share)? } else { to_normalised };
+            back.give(slot, InputGradient { share }.of([&to_normalised, &x, &inverse_root, &along]))?;
             if back.trains(weight) {
-                back.give_parameter(weight, over_tokens(&to_weight)?, precision)?;
+                let shares = Normalise { inner }.of([&x, &inverse_root, &gradient]).exact()?;
+                back.give_parameter(weight, over_tokens(&shares)?, precision)?;
             }
             match bias.filter(|&bias| back.trains(bias)) {
                 Some(bias) => back.give_parameter(bias, over_tokens(&gradient)?, precision),

@@ -1,10 +1,8 @@
 //! Rotary position embeddings.
 
-use candle_core::{D, Device, Tensor};
+use ckpt_audit_compute::{Device, Formula, Precision, Program, Tensor, Unrounded, formula};
 
 use crate::Result;
-use crate::kernel::{Formula, formula};
-use crate::precision::Precision;
 use crate::tape::{Forward, Var};
 
 /// The angle that each pair of a head's values turns by from one position to the next.
@@ -25,27 +23,30 @@ pub struct Rotation {
 impl Frequencies {
     pub fn rotation(&self, length: usize, precision: Precision, device: &Device) -> Result<Rotation> {
         let table = |function: fn(f32) -> f32, first_sign: f32| {
-            let angles = (0..length).flat_map(|at| self.radians.iter().map(move |radians| at as f32 * radians));
-            let values = angles.map(|angle| precision.round(function(angle) * self.amplitude)).collect();
-            let half = Tensor::from_vec(values, (length, self.radians.len()), device)?;
-            Tensor::cat(&[&(&half * f64::from(first_sign))?, &half], 1)
+            let mut values = Vec::new();
+            for at in 0..length {
+                let half = self.radians.iter().map(|radians| function(at as f32 * radians) * self.amplitude);
+                values.extend(half.clone().map(|value| value * first_sign).chain(half));
+            }
+            device.tensor(&values, &[length, 2 * self.radians.len()], precision)
         };
         Ok(Rotation { cos: table(f32::cos, 1.0)?, sin: table(f32::sin, -1.0)?, precision })
     }
 }
 
-formula! { Rotate { direction: f32, precision: Precision } (x, swapped, cos, sin) -> 1 {
+formula! { Rotate { direction: f32, precision: Precision } (x, swapped, cos, sin) -> [Each] {
     [(x * cos).round(precision) + (swapped * sin).round(precision) * direction]
 } }
 
+pub fn formulas() -> Vec<Box<dyn Program>> {
+    vec![Rotate { direction: -1.0, precision: Precision::BF16 }.program()]
+}
+
 impl Rotation {
-    fn turn(&self, x: &Tensor, direction: f32, precision: Precision) -> Result<Tensor> {
-        let rows = x.reshape(((), x.dim(D::Minus1)?))?;
-        let half = rows.dim(1)? / 2;
-        let swapped =
-            Tensor::cat(&[rows.narrow(1, half, half)?.contiguous()?, rows.narrow(1, 0, half)?.contiguous()?], 1)?;
-        let [turned] = Rotate { direction, precision }.map([&rows, &swapped, &self.cos, &self.sin])?;
-        Ok(turned.reshape(x.shape())?)
+    fn turn(&self, x: &Tensor, direction: f32, precision: Precision) -> Result<Unrounded> {
+        let [.., size] = x.sizes::<4>();
+        let swapped = Tensor::join(&[x.narrow(3, size / 2..size), x.narrow(3, 0..size / 2)], 3)?;
+        Ok(Rotate { direction, precision }.of([x, &swapped, &self.cos, &self.sin]))
     }
 }
 
@@ -54,7 +55,7 @@ impl Forward<'_> {
         let (slot, rotation) = (x.slot, rotation.clone());
         let precision = slot.precision.promote(rotation.precision);
         let output = rotation.turn(&x.tensor, 1.0, precision)?;
-        self.output((site, "rotated heads"), &output, precision, slot.wants_gradient(), move |back, gradient| {
+        self.output((site, "rotated heads"), output, precision, slot.wants_gradient(), move |back, gradient| {
             back.give(slot, rotation.turn(&gradient, -1.0, precision)?)
         })
     }

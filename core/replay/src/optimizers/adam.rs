@@ -1,11 +1,9 @@
 //! Adam and AdamW, operation by operation as in `torch.optim`.
 
-use candle_core::Tensor;
+use ckpt_audit_compute::{Formula, Later, Precision, Program, Tensor, formula};
 
-use super::{Counting, Group, Prepare};
+use super::{Group, Prepare};
 use crate::Result;
-use crate::kernel::{Formula, formula};
-use crate::precision::Precision;
 use crate::settings::{Optimizer, Settings};
 
 formula! {
@@ -22,7 +20,7 @@ formula! {
         inverse_root_correction: f32,
         eps: f32,
         step_size: f32,
-    } (weight, first, second, gradient) -> 10 {
+    } (weight, first, second, gradient) -> [Each, Each, Each, Total, Total, Total, Total, Total, Total, Total] {
         let gradient = prepare.apply(gradient);
         let gradient = if l2 == 0.0 { gradient } else { (gradient + weight * l2).round(between) };
         let first = (first + (gradient - first) * first_share).round(between);
@@ -53,7 +51,7 @@ formula! {
 const NEGLIGIBLE: f32 = 1e-15;
 
 /// Takes step number `step`, counted from 1, on `[weight, first moment, second moment, gradient]`.
-pub fn step(settings: &Settings, group: Group, step: u64, prepare: Prepare, tensors: [&Tensor; 4]) -> Result<Counting> {
+pub fn step(settings: &Settings, group: Group, step: u64, prepare: Prepare, tensors: [&Tensor; 4]) -> Result<Later> {
     let (Group { lr, decay, .. }, eps, (beta1, beta2)) = (group, settings.eps, settings.betas);
     let (l2, shrink) = if settings.optimizer == Optimizer::AdamW { (0.0, 1.0 - lr * decay) } else { (decay, 1.0) };
     let adam = Adam {
@@ -69,5 +67,27 @@ pub fn step(settings: &Settings, group: Group, step: u64, prepare: Prepare, tens
         eps: eps as f32,
         step_size: (lr / (1.0 - beta1.powf(step as f64))) as f32,
     };
-    Ok(adam.update::<3>(tensors)?.after(3))
+    Ok(adam.totals(tensors)?)
+}
+
+pub fn formulas(prepare: Prepare) -> [Box<dyn Program>; 2] {
+    let (stored, between) = (prepare.precision, Precision::BF16);
+    let [shrink, first_share, second_keep, second_share, inverse_root_correction] = [0.97, 0.1, 0.9, 0.2, 1.7];
+    let (eps, step_size) = (1e-3, 0.3);
+    [0.0, 0.05].map(|l2| {
+        Adam {
+            prepare,
+            stored,
+            between,
+            l2,
+            shrink,
+            first_share,
+            second_keep,
+            second_share,
+            inverse_root_correction,
+            eps,
+            step_size,
+        }
+        .program()
+    })
 }

@@ -3,15 +3,13 @@
 mod adam;
 mod sgd;
 
-use candle_core::Tensor;
+use ckpt_audit_compute::{Formula, Later, Precision, Program, Real, Tensor, formula};
 use ckpt_audit_sdk::text::{self, percent};
 
-use crate::kernel::{self, Formula, Later, Real, formula};
 use crate::parameters::{Kind, Parameter, ParameterId, Parameters};
-use crate::precision::Precision;
 use crate::settings::{Optimizer, Settings};
 use crate::tape::Gradients;
-use crate::watch::{Tally, Watch, magnitude};
+use crate::watch::{Tally, Watch, magnitude, peaks};
 use crate::{Phase, Result, SavedState, Step};
 
 /// What happens to a gradient between the backward pass and the optimizer.
@@ -29,10 +27,19 @@ impl Prepare {
     }
 }
 
-formula! { pub PreparedSquare { prepare: Prepare } (gradient) -> 1 {
+formula! { pub PreparedSquare { prepare: Prepare } (gradient) -> [Total] {
     let gradient = prepare.apply(gradient);
     [gradient * gradient]
 } }
+
+pub fn formulas() -> Vec<Box<dyn Program>> {
+    let prepare = Prepare { unscale: 0.5, clip: 0.7, precision: Precision::F16 };
+    [PreparedSquare { prepare }.program()]
+        .into_iter()
+        .chain(adam::formulas(prepare))
+        .chain(sgd::formulas(prepare))
+        .collect()
+}
 
 /// How many of one parameter's elements met each fate.
 #[derive(Clone, Copy, Default)]
@@ -44,16 +51,6 @@ pub struct Counts {
     zero_denominators: f64,
     with_momentum: f64,
     second_lost: f64,
-}
-
-/// The fields of [`Counts`] in order, as an optimizer's formula sums them.
-pub type Counting = Later<7>;
-
-impl From<[f64; 7]> for Counts {
-    fn from(sums: [f64; 7]) -> Self {
-        let [updates, rounded_away, bad_weights, bad_state, zero_denominators, with_momentum, second_lost] = sums;
-        Self { updates, rounded_away, bad_weights, bad_state, zero_denominators, with_momentum, second_lost }
-    }
 }
 
 /// A parameter that has been updated, with its gradient and its new state.
@@ -72,6 +69,13 @@ impl std::ops::AddAssign for Counts {
 }
 
 impl Counts {
+    /// Reads the totals of an optimizer's formula, which are its fields in order.
+    pub fn of(update: &Later) -> Result<Self> {
+        let [updates, rounded_away, bad_weights, bad_state, zero_denominators, with_momentum, second_lost] =
+            update.get()?.totals;
+        Ok(Self { updates, rounded_away, bad_weights, bad_state, zero_denominators, with_momentum, second_lost })
+    }
+
     pub fn second_moments_lost(&self) -> f64 {
         Tally { hit: self.second_lost, of: self.with_momentum }.share()
     }
@@ -105,7 +109,7 @@ pub fn update(
     prepare: Prepare,
     [weight, gradient]: [&Tensor; 2],
     moments: &[Tensor],
-) -> Result<Counting> {
+) -> Result<Later> {
     match moments {
         [first, second] => adam::step(settings, group, step, prepare, [weight, first, second, gradient]),
         _ => sgd::step(settings, group, prepare, [weight, &moments[0], gradient]),
@@ -140,10 +144,10 @@ impl<'a> Stepper<'a> {
         let mut squares = Vec::new();
         for (id, gradient) in gradients.iter().enumerate() {
             if let Some(gradient) = gradient {
-                squares.push(PreparedSquare { prepare: self.prepare(id, scale, 1.0) }.sum([gradient])?);
+                squares.push(PreparedSquare { prepare: self.prepare(id, scale, 1.0) }.totals([gradient])?);
             }
         }
-        Ok(Later::get_all(squares)?.iter().fold(0.0, |sum, [square]| sum + square).sqrt())
+        root_of_sum(&squares)
     }
 
     /// Updates the weights in place, and fills in what `step` says of that. It already holds the gradients' norm.
@@ -151,9 +155,9 @@ impl<'a> Stepper<'a> {
         let (settings, parameters) = (self.settings, self.parameters);
         let clip = self.clip(step.grad_norm.0);
         let (mut rounded_away, mut non_finite) = (Tally::default(), Tally::default());
-        let mut review = |stepper: &mut Self, stepped: &mut Vec<(Stepped, Counting)>| -> Result<()> {
-            let (stepped, counts): (Vec<_>, Vec<_>) = stepped.drain(..).unzip();
-            for (stepped, counts) in stepped.into_iter().zip(Later::get_all(counts)?.into_iter().map(Counts::from)) {
+        let mut review = |stepper: &mut Self, stepped: &mut Vec<(Stepped, Later)>| -> Result<()> {
+            for (stepped, counts) in stepped.drain(..) {
+                let counts = Counts::of(&counts)?;
                 rounded_away.add(counts.rounded_away, counts.updates);
                 non_finite.add(counts.bad_weights, parameters.list[stepped.0].count() as f64);
                 step.second_moments_lost = step.second_moments_lost.max(counts.second_moments_lost());
@@ -185,7 +189,7 @@ impl<'a> Stepper<'a> {
     fn finish(&mut self, (id, gradient, state): Stepped, counts: &Counts, watch: &mut Watch) -> Result<()> {
         if counts.bad_weights + counts.bad_state > 0.0 && watch.fault.is_none() {
             let (name, precision) = (&self.parameters.list[id].name, self.parameters.optimizer_precision(id));
-            let peaks = kernel::peaks([&gradient].into_iter().chain(&state.moments))?;
+            let peaks = peaks([&gradient].into_iter().chain(&state.moments))?;
             let trail = ["gradient", "first moment", "second moment"].into_iter().zip(peaks);
             watch.set_trail(trail.map(|(what, peak)| magnitude(Phase::Optimizer, name, what, peak, precision)));
             watch.fail(Phase::Optimizer, name, self.explain(id, counts)?);
@@ -230,12 +234,17 @@ impl<'a> Stepper<'a> {
     fn explain(&self, id: ParameterId, counts: &Counts) -> Result<String> {
         let precision = self.parameters.optimizer_precision(id);
         for moment in self.first_state(id)?.moments {
-            if !kernel::peak(&moment)?.is_finite() {
+            if !peaks([&moment])?[0].is_finite() {
                 return Ok(state_was_bad(precision));
             }
         }
         Ok(counts.explain(self.parameters.list[id].count() as f64, self.settings.eps, precision))
     }
+}
+
+/// The norm of some gradients, from their [`PreparedSquare`].
+pub fn root_of_sum(squares: &[Later]) -> Result<f64> {
+    Ok(squares.iter().try_fold(0.0, |sum, square| square.get().map(|square| sum + square.totals[0]))?.sqrt())
 }
 
 pub fn state_was_bad(precision: Precision) -> String {

@@ -6,16 +6,13 @@ mod agreement;
 mod plan;
 mod sweep;
 
-use candle_core::Device;
 use ckpt_audit_sdk::{Recipe, Value};
 
-use crate::search::{for_precision, is_same, trimmed};
-use crate::verdict::decide;
-use crate::{
-    Agreement, Assignments, Error, Fix, Number, Phase, Progress, Result, Run, SavedState, Search, Stored, Verdict,
-};
+use crate::judge::{self, Asked, Job, Outcome, Setup};
+use crate::{Agreement, Assignments, Fix, Number, Places, Progress, Result, Run, SavedState, Search, Source, Stored};
 pub use plan::is_replayed;
 use plan::{Plan, Rates};
+use sweep::Sweep;
 
 /// A weight that trains.
 #[derive(Clone, Debug, Default)]
@@ -35,9 +32,6 @@ pub struct Trained {
     /// How many of all its values that step left NaN or infinite.
     pub non_finite_after: u64,
 }
-
-/// Fills a slice with the values of a stored tensor, by its id, from some element on. The error names the file.
-pub type ReadFloats<'a> = &'a dyn Fn(usize, u64, &mut [f32]) -> std::result::Result<(), String>;
 
 /// A recorded step, and where to redo it.
 pub struct Recorded<'a> {
@@ -62,9 +56,9 @@ pub struct Recorded<'a> {
     /// How many other parameters the model has, and their bytes.
     pub frozen: (usize, u64),
     /// Where values are read from.
-    pub read: ReadFloats<'a>,
+    pub source: &'a dyn Source,
     /// Where to compute.
-    pub device: &'a Device,
+    pub places: &'a Places,
     /// Called as the work goes on.
     pub progress: &'a dyn Fn(Progress),
 }
@@ -73,8 +67,15 @@ impl Recorded<'_> {
     /// The step as it was taken, and how that compares with PyTorch's result, unless a setting was overridden.
     pub fn baseline(&self) -> Result<(Run, Option<Agreement>)> {
         let plan = Plan::new(self, self.recipe, Rates::Recorded)?;
-        let swept = self.sweep("baseline", &plan, None)?;
-        Ok((swept.run, Some(swept.agreement).filter(|agreement| agreement.compared > 0 && plan.is_as_recorded)))
+        let sweep = |place: &_| Sweep { recorded: self, place }.run("baseline", &plan, None);
+        let (outcome, agreement) = self.places.attempt(sweep, |(outcome, _)| &mut outcome.run)?;
+        Ok((outcome.run, Some(agreement).filter(|agreement| agreement.compared > 0 && plan.is_as_recorded)))
+    }
+
+    /// The norm of the recorded gradients, unscaled.
+    pub fn norm(&self) -> Result<f64> {
+        let norm = |place: &_| Ok((Sweep { recorded: self, place }.norm()?, Run::default()));
+        Ok(self.places.attempt(norm, |(_, run)| run)?.0)
     }
 
     /// The settings and the recorded figures of a step whose optimizer has nothing to redo.
@@ -84,53 +85,36 @@ impl Recorded<'_> {
         Run { settings: settings.collect(), loss_after: Number::UNKNOWN, tensors, trainable_tensors, ..Run::default() }
     }
 
-    /// Judges the step with `change` made.
-    pub fn judge(&self, change: Assignments) -> Result<Fix> {
-        let recipe = change.applied_to(self.recipe);
-        let plan = Plan::new(self, &recipe, Rates::Peak)?;
-        let reference = plan.reference(&Plan::new(self, self.recipe, Rates::Peak)?);
-        let swept = self.sweep(&change.to_string(), &plan, Some(&reference))?;
-        let comparison = swept.comparison.filter(|_| swept.run.first_non_finite.is_none());
-        let (verdict, reason) = match &swept.run.first_non_finite {
-            Some(fault) => (Verdict::Fails, format!("not finite in step 0, {}", fault.phase.name())),
-            None => decide(&swept.run.steps, comparison, swept.is_reference_finite),
-        };
-        Ok(Fix {
-            change,
-            verdict,
-            reason,
-            update_ratio: comparison.map(|comparison| Number(comparison.ratio)),
-            update_cosine: comparison.map(|comparison| Number(comparison.cosine)),
-            how_to_apply: Vec::new(),
-            run: swept.run,
-        })
+    /// Judges a change. `baseline` is what the step gave as it was taken.
+    pub fn judge(&self, baseline: &Run, change: Assignments) -> Result<Fix> {
+        judge::judge(&mut &*self, baseline, change)
     }
 
-    /// Tries the `suggested` changes and others that fit a failed update, the cheapest to train with first, until one
-    /// is confirmed. `run` is what the baseline gave.
-    pub fn search(&self, run: &Run, suggested: &[Assignments]) -> Result<Search> {
-        let mut search = Search::default();
-        let baseline = Plan::new(self, self.recipe, Rates::Peak)?;
-        let has_adapter = self.recipe.get("trainable_dtype").is_some();
-        let own = for_precision(&baseline.settings, run, Phase::Optimizer, has_adapter);
-        let mut candidates: Vec<(Plan, Assignments)> = Vec::new();
-        for change in suggested.iter().cloned().chain(own).map(|change| trimmed(change, &baseline.settings, run)) {
-            match Plan::new(self, &change.applied_to(self.recipe), Rates::Peak) {
-                // Changes that differ only before the optimizer would get the same verdict.
-                Ok(plan) if plan.updates_as(&baseline) => {}
-                Ok(plan) if candidates.iter().any(|(it, other)| it.updates_as(&plan) || is_same(other, &change)) => {}
-                Ok(plan) => candidates.push((plan, change)),
-                Err(Error::Setting(why)) => search.untried.push((change, why)),
-                Err(error) => return Err(error),
-            }
-        }
-        candidates.sort_by_key(|(plan, _)| plan.training_bytes);
-        for (_, change) in candidates {
-            search.fixes.push(self.judge(change)?);
-            if search.fixes.last().is_some_and(|fix| fix.verdict == Verdict::Confirmed) {
-                break;
-            }
-        }
-        Ok(search)
+    /// Looks for a change that cures the `baseline`, among the `suggested` and others that fit its failure.
+    pub fn search(&self, baseline: &Run, suggested: &[Assignments]) -> Result<Search> {
+        judge::search(&mut &*self, baseline, suggested)
+    }
+}
+
+impl Job for &Recorded<'_> {
+    type Plan = Plan;
+
+    fn plan(&self, change: &Assignments) -> Result<Plan> {
+        Plan::new(self, &change.applied_to(self.recipe), Rates::Peak)
+    }
+
+    fn setup(plan: &Plan) -> &Setup {
+        &plan.setup
+    }
+
+    /// Changes that differ only before the optimizer would get the same verdict.
+    fn are_alike(one: &Plan, other: &Plan) -> bool {
+        one.updates_as(other)
+    }
+
+    fn measure(&mut self, plan: &Plan, asked: &Asked<Plan>) -> Result<Outcome> {
+        let reference = plan.reference(asked.baseline);
+        let sweep = |place: &_| Ok(Sweep { recorded: self, place }.run(asked.name, plan, Some(&reference))?.0);
+        self.places.attempt(sweep, |outcome| &mut outcome.run)
     }
 }

@@ -1,11 +1,12 @@
 //! What a recipe means for each recorded weight and parameter group.
 
+use ckpt_audit_compute::Precision;
 use ckpt_audit_sdk::text::{is_lora, number};
 use ckpt_audit_sdk::{Recipe, Source, Value};
 
 use super::{Recorded, Trained};
+use crate::judge::Setup;
 use crate::optimizers::{Group, Prepare};
-use crate::precision::Precision;
 use crate::settings::{Optimizer, Settings};
 use crate::{Assignments, Error, Result};
 
@@ -36,13 +37,12 @@ pub struct GroupPlan {
 
 #[derive(Clone)]
 pub struct Plan {
-    /// With the highest rate and the least eps of the groups.
-    pub settings: Settings,
+    /// With the highest rate of the groups.
+    pub setup: Setup,
     pub groups: Vec<GroupPlan>,
     /// For each weight, the dtype that the model holds it in.
     pub precisions: Vec<Precision>,
     pub described: Assignments,
-    pub training_bytes: u64,
     pub is_as_recorded: bool,
     pub notes: Vec<String>,
     was_on_cpu: bool,
@@ -103,12 +103,12 @@ impl Plan {
             }
             None => factor(settings.max_grad_norm, recorded.norm()?),
         };
+        let setup = setup(recorded, recipe, &groups, &precisions)?;
         let mut plan = Self {
-            settings,
+            described: describe(&setup, recipe),
+            setup,
             groups,
             precisions,
-            described: Assignments::default(),
-            training_bytes: 0,
             is_as_recorded: !OF_GROUP.iter().chain(&OF_STEP).any(|key| is_given(key)),
             notes: Vec::new(),
             was_on_cpu: recorded.was_on_cpu,
@@ -120,8 +120,6 @@ impl Plan {
             let (rate, highest) = (number(rate), number(highest));
             plan.notes.push(format!("the step's rate was {rate}; fixes are judged at the peak rate, {highest}"));
         }
-        plan.training_bytes = plan.training_bytes(recorded);
-        plan.described = plan.describe(recipe);
         Ok(plan)
     }
 
@@ -139,8 +137,8 @@ impl Plan {
     pub fn updates_as(&self, other: &Self) -> bool {
         let essence = |group: &GroupPlan| (group.settings.reference(group.settings.eps), group.settings.fused);
         self.groups.iter().map(essence).eq(other.groups.iter().map(essence))
-            && (&self.precisions, self.settings.master_weights, self.clip)
-                == (&other.precisions, other.settings.master_weights, other.clip)
+            && (&self.precisions, self.setup.settings.master_weights, self.clip)
+                == (&other.precisions, other.setup.settings.master_weights, other.clip)
     }
 
     /// The optimizer's settings for a weight, and what happens to its gradient first.
@@ -164,30 +162,44 @@ impl Plan {
         let settings = &self.groups[weight.group].settings;
         if settings.optimizer == Optimizer::Sgd { 0.0 } else { settings.lr as f32 }
     }
+}
 
-    fn training_bytes(&self, recorded: &Recorded) -> u64 {
-        let size = |precision: Precision| precision.dtype().size() as f64;
-        let observed = recorded.observed.get("dtype").as_str().and_then(ckpt_audit_sdk::Dtype::parse);
-        let growth =
-            self.settings.dtype.zip(observed.and_then(Precision::of)).map_or(1.0, |(now, was)| size(now) / size(was));
-        let each = |(weight, &precision): (&Trained, &Precision)| {
-            weight.count() as f64 * crate::memory::bytes_to_train(precision, &self.settings) as f64
-        };
-        (recorded.weights.iter().zip(&self.precisions).map(each).sum::<f64>() + recorded.frozen.1 as f64 * growth)
-            as u64
-    }
+fn setup(recorded: &Recorded, recipe: &Recipe, groups: &[GroupPlan], precisions: &[Precision]) -> Result<Setup> {
+    // What acts before the optimizer need not be something that replay could run.
+    let mut known = recipe.clone();
+    known.settings.retain(|setting| {
+        let alone = Assignments(vec![(setting.key.clone(), setting.value.clone())]);
+        Settings::new(&alone.applied_to(&Recipe::default()), &[]).is_ok()
+    });
+    let mut settings = Settings::new(&known, &[])?;
+    settings.lr = groups.iter().map(|group| group.settings.lr).fold(0.0, f64::max);
 
-    fn describe(&self, recipe: &Recipe) -> Assignments {
-        let narrowest = self.precisions.iter().copied().min_by_key(|precision| precision.largest() as u128);
-        let trainable = narrowest.unwrap_or(Precision::F32);
-        let mut settings = self.settings.clone();
-        settings.lr = self.groups.iter().map(|group| group.settings.lr).fold(0.0, f64::max);
-        let mut described = settings.describe(settings.dtype.unwrap_or(trainable), trainable);
-        described.0.retain(|(key, _)| is_replayed(key));
-        let others = recipe.settings.iter().filter(|setting| !is_replayed(&setting.key));
-        described.0.extend(others.map(|setting| (setting.key.clone(), setting.value.clone())));
-        described
-    }
+    let size = |precision: Precision| precision.dtype().size() as f64;
+    let observed = recorded.observed.get("dtype").as_str().and_then(ckpt_audit_sdk::Dtype::parse);
+    let growth = settings.dtype.zip(observed.and_then(Precision::of)).map_or(1.0, |(now, was)| size(now) / size(was));
+    let each = |(weight, &precision): (&Trained, &Precision)| {
+        weight.count() as f64 * crate::memory::bytes_to_train(precision, &settings) as f64
+    };
+    let trained: f64 = recorded.weights.iter().zip(precisions).map(each).sum();
+    let narrowest = precisions.iter().copied().min_by_key(|precision| precision.largest() as u128);
+    let trainable_dtype = narrowest.unwrap_or(Precision::F32);
+    Ok(Setup {
+        dtype: settings.dtype.unwrap_or(trainable_dtype),
+        trainable_dtype,
+        has_adapter: recorded.recipe.get("trainable_dtype").is_some(),
+        trains_everything: recorded.frozen.0 == 0,
+        training_bytes: (trained + recorded.frozen.1 as f64 * growth) as u64,
+        settings,
+    })
+}
+
+/// The optimizer's settings as they took effect, and the others as they were recorded.
+fn describe(setup: &Setup, recipe: &Recipe) -> Assignments {
+    let mut described = setup.describe();
+    described.0.retain(|(key, _)| is_replayed(key));
+    let others = recipe.settings.iter().filter(|setting| !is_replayed(&setting.key));
+    described.0.extend(others.map(|setting| (setting.key.clone(), setting.value.clone())));
+    described
 }
 
 impl Trained {

@@ -2,158 +2,192 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Tensor};
+use ckpt_audit_compute::formulas::{Difference, Same, Scale};
+use ckpt_audit_compute::{Figures, Formula, Later, Precision, Tensor};
 use ckpt_audit_sdk::text::is_lora;
 
 use super::Recorded;
-use super::agreement::compare;
+use super::agreement::{Sample, compare};
 use super::plan::Plan;
-use crate::kernel::{self, Formula, Later, Round, Scale};
-use crate::optimizers::{self, Counts, Prepare, PreparedSquare};
-use crate::precision::Precision;
+use crate::judge::{Group, Outcome, Reference, Sums};
+use crate::optimizers::{self, Counts, Prepare, PreparedSquare, root_of_sum};
+use crate::places::Place;
 use crate::settings::Optimizer;
-use crate::verdict::{Comparison, Difference, Sums};
 use crate::watch::{Tally, magnitude};
 use crate::{Agreement, Error, Fault, Number, Phase, Progress, Result, Run, SavedState, Step, Stored};
 
 const PIECE: u64 = 1 << 22;
-const ROW: usize = 1024;
 
-pub struct Swept {
-    pub run: Run,
-    pub agreement: Agreement,
-    pub comparison: Option<Comparison>,
-    pub is_reference_finite: bool,
+pub struct Sweep<'a> {
+    pub recorded: &'a Recorded<'a>,
+    pub place: &'a Place,
 }
 
-/// A piece of a weight, with its gradient and moments.
-struct Piece {
-    weight: Tensor,
-    gradient: Tensor,
-    moments: Vec<Tensor>,
-    steps: u64,
+/// A piece of a weight after its update.
+struct Updated {
+    before: Tensor,
+    after: Tensor,
+    counts: Later,
 }
 
-impl Recorded<'_> {
-    pub(super) fn sweep(&self, name: &str, plan: &Plan, reference: Option<&Plan>) -> Result<Swept> {
-        let (mut agreement, mut sums, mut fault) = (Agreement::default(), Sums::default(), None);
-        let (mut all, mut elements, mut most_lost, mut squares) = (Counts::default(), 0.0, 0f64, 0.0);
-        let (mut is_reference_finite, mut notes) = (true, plan.notes.clone());
-        let stands_in = reference.is_some() && plan.settings.optimizer != Optimizer::Sgd && self.has_new_lora()?;
-        if stands_in {
-            notes.push("a new LoRA's A has no gradient yet, so it is judged on a stand-in".to_owned());
-        }
-        for (at, weight) in self.weights.iter().enumerate() {
-            (self.progress)(Progress { run: name, task: "optimizer", done: at, total: self.weights.len() });
+/// What a sweep has asked of the device. It is read at the end.
+#[derive(Default)]
+struct Queued {
+    squares: Vec<Later>,
+    /// With the weight's place.
+    counts: Vec<(usize, Later)>,
+    reference_counts: Vec<Later>,
+    sums: Vec<(Group, Later)>,
+}
+
+impl Sweep<'_> {
+    pub fn run(&self, name: &str, plan: &Plan, reference: Option<&Plan>) -> Result<(Outcome, Agreement)> {
+        let Recorded { weights, gradient_scale, .. } = *self.recorded;
+        let (mut queued, mut agreement, mut samples) = (Queued::default(), Agreement::default(), Vec::new());
+        let is_judged_adam = reference.is_some() && plan.setup.settings.optimizer != Optimizer::Sgd;
+        let stand_ins = if is_judged_adam { self.halves_of_a_new_lora()? } else { None };
+        for (at, weight) in weights.iter().enumerate() {
+            (self.recorded.progress)(Progress { run: name, task: "optimizer", done: at, total: weights.len() });
             let Some(recorded) = &weight.gradient else { continue };
-            let is_stood_in =
-                stands_in && is_lora(&weight.name) && self.peak(recorded)? == 0.0 && self.peak(&weight.before)? > 0.0;
-            let mut counts = Counts::default();
-            for range in pieces(weight.count()) {
-                let raw = self.load(recorded, range.clone())?;
-                squares += self.squares(&raw)?;
-                let start = self.load(&weight.before, range.clone())?;
+            let is_stood_in = stand_ins.as_ref().is_some_and(|places| places.contains(&at));
+            for range in pieces(&weight.before) {
+                let (raw, start) = (self.load(recorded, &range)?, self.load(&weight.before, &range)?);
+                queued.squares.push(self.squares(&raw)?);
                 // Adam moves a weight by about the rate whatever its gradient, so any of a usual size will do.
-                let gradient = if is_stood_in { scaled(&start, self.gradient_scale as f32)? } else { raw };
-                let update = |plan: &Plan| -> Result<(Counts, Tensor, Tensor)> {
-                    let before = kernel::round(&start, plan.precisions[at])?;
-                    let piece = self.piece(plan, at, range.clone(), &before, &gradient)?;
-                    let (optimizer, prepare) = plan.of_weight(at, weight);
-                    let tensors = [&piece.weight, &piece.gradient];
-                    let counts = optimizers::update(optimizer, piece.steps, prepare, tensors, &piece.moments)?;
-                    Ok((Later::get_all([counts])?[0].into(), before, piece.weight))
-                };
-                let (more, before, after) = update(plan)?;
-                counts += more;
+                let gradient =
+                    if is_stood_in { Scale { by: gradient_scale as f32 }.of([&start]).exact()? } else { raw };
+                let own = self.update(plan, at, &range, [&start, &gradient])?;
                 if let Some(reference) = reference {
-                    let (wanted_counts, wanted_before, wanted) = update(reference)?;
-                    is_reference_finite &= wanted_counts.bad_weights == 0.0;
-                    let ([own], [wanted]) =
-                        (Difference {}.map([&after, &before])?, Difference {}.map([&wanted, &wanted_before])?);
-                    sums.add(if is_stood_in { "lora_A: " } else { "" }, &own, &wanted)?;
-                } else if let Some(kept) = &weight.after {
-                    let end = range.end.min(kept.shape.iter().product());
-                    if range.start < end {
-                        let pytorch = self.floats(kept, range.start..end)?;
-                        compare(
-                            &mut agreement,
-                            &before,
-                            &after,
-                            &pytorch,
-                            (plan.precisions[at], plan.usual_update(weight)),
-                        )?;
-                    }
+                    let wanted = self.update(reference, at, &range, [&start, &gradient])?;
+                    let moved = |it: &Updated| Difference {}.of([&it.after, &it.before]).exact();
+                    let group = if is_stood_in { Group::LoraA } else { Group::Others };
+                    queued.sums.push(Sums::queue(group, &moved(&own)?, &moved(&wanted)?)?);
+                    queued.reference_counts.push(wanted.counts);
+                } else {
+                    samples.extend(self.sample(plan, at, range, &own)?);
                 }
+                queued.counts.push((at, own.counts));
+            }
+            if samples.iter().map(|sample: &Sample| sample.pytorch.len() as u64).sum::<u64>() > PIECE / 4 {
+                compare(&mut agreement, std::mem::take(&mut samples))?;
+            }
+            agreement.non_finite_recorded = agreement.non_finite_recorded.saturating_add(weight.non_finite_after);
+        }
+        compare(&mut agreement, samples)?;
+        let mut outcome = self.conclude(plan, queued, &mut agreement)?;
+        let note = "a new LoRA's A has no gradient yet, so it is judged on a stand-in";
+        outcome.run.notes.extend(stand_ins.map(|_| note.to_owned()));
+        Ok((outcome, agreement))
+    }
+
+    fn conclude(&self, plan: &Plan, queued: Queued, agreement: &mut Agreement) -> Result<Outcome> {
+        let (mut all, mut elements, mut most_lost, mut fault) = (Counts::default(), 0.0, 0f64, None);
+        for pieces in queued.counts.chunk_by(|a, b| a.0 == b.0) {
+            let (at, mut counts) = (pieces[0].0, Counts::default());
+            for (_, piece) in pieces {
+                counts += Counts::of(piece)?;
             }
             if counts.bad_weights + counts.bad_state > 0.0 && fault.is_none() {
                 fault = Some(self.explain(plan, at, &counts)?);
             }
-            agreement.non_finite_recorded = agreement.non_finite_recorded.saturating_add(weight.non_finite_after);
-            (elements, most_lost) = (elements + weight.count() as f64, most_lost.max(counts.second_moments_lost()));
+            elements += self.recorded.weights[at].count() as f64;
+            most_lost = most_lost.max(counts.second_moments_lost());
             all += counts;
         }
         agreement.non_finite_replayed = all.bad_weights as u64;
 
-        let step = Step {
-            loss: self.loss,
-            grad_norm: Number(self.norm_before_clipping.unwrap_or(squares.sqrt())),
+        let norm = root_of_sum(&queued.squares)?;
+        let steps = vec![Step {
+            loss: self.recorded.loss,
+            grad_norm: Number(self.recorded.norm_before_clipping.unwrap_or(norm)),
             updates_rounded_away: Tally { hit: all.rounded_away, of: all.updates }.share(),
             second_moments_lost: most_lost,
             weights_non_finite: Tally { hit: all.bad_weights, of: elements }.share(),
             ..Step::default()
+        }];
+        let run = Run {
+            settings: plan.described.clone(),
+            steps: steps.clone(),
+            first_non_finite: fault,
+            training_bytes: plan.setup.training_bytes,
+            notes: plan.notes.clone(),
+            ..self.recorded.unreplayed()
         };
-        let (settings, training_bytes) = (plan.described.clone(), plan.training_bytes);
-        let run =
-            Run { settings, steps: vec![step], first_non_finite: fault, training_bytes, notes, ..self.unreplayed() };
-        // Weight decay moves the weights even when no gradient does.
-        Ok(Swept { run, agreement, comparison: sums.worst()?.filter(|_| squares > 0.0), is_reference_finite })
+        let wanted = queued.reference_counts.iter().map(Counts::of).collect::<Result<Vec<_>>>()?;
+        let is_finite = wanted.iter().all(|counts| counts.bad_weights == 0.0);
+        Ok(Outcome {
+            run,
+            steps,
+            reference: Reference { is_finite, has_gradient: norm > 0.0, sums: Sums::of(queued.sums)? },
+        })
     }
 
     /// The norm of the recorded gradients, unscaled.
     pub fn norm(&self) -> Result<f64> {
-        let mut squares = 0.0;
-        for gradient in self.weights.iter().filter_map(|weight| weight.gradient.as_ref()) {
-            for range in pieces(gradient.shape.iter().product()) {
-                squares += self.squares(&self.load(gradient, range)?)?;
-            }
+        let gradients = self.recorded.weights.iter().filter_map(|weight| weight.gradient.as_ref());
+        let all = gradients.flat_map(|it| pieces(it).map(move |range| self.squares(&self.load(it, &range)?)));
+        root_of_sum(&all.collect::<Result<Vec<_>>>()?)
+    }
+
+    fn squares(&self, gradient: &Tensor) -> Result<Later> {
+        let unscale = self.recorded.gradient_scale.recip() as f32;
+        Ok(PreparedSquare { prepare: Prepare { unscale, clip: 1.0, precision: Precision::F32 } }.totals([gradient])?)
+    }
+
+    /// If some half of an adapter is still zero, the places of the other halves, which it leaves with no gradient.
+    fn halves_of_a_new_lora(&self) -> Result<Option<Vec<usize>>> {
+        let halves = || self.recorded.weights.iter().enumerate().filter(|(_, weight)| is_lora(&weight.name));
+        let before = self.peaks(halves().map(|(_, weight)| Some(&weight.before)))?;
+        if !before.contains(&0.0) {
+            return Ok(None);
         }
-        Ok(squares.sqrt())
+        let gradients = self.peaks(halves().map(|(_, weight)| weight.gradient.as_ref()))?;
+        let stood_in =
+            halves().zip(before).zip(gradients).filter(|&((_, before), gradient)| before > 0.0 && gradient == 0.0);
+        Ok(Some(stood_in.map(|(((at, _), _), _)| at).collect()))
     }
 
-    fn squares(&self, gradient: &Tensor) -> Result<f64> {
-        let prepare = Prepare { unscale: self.gradient_scale.recip() as f32, clip: 1.0, precision: Precision::F32 };
-        Ok(Later::get_all([PreparedSquare { prepare }.sum([gradient])?])?[0][0])
-    }
-
-    /// Whether some half of an adapter is still zero, which leaves the other half with no gradient.
-    fn has_new_lora(&self) -> Result<bool> {
-        for weight in self.weights.iter().filter(|weight| is_lora(&weight.name)) {
-            if self.peak(&weight.before)? == 0.0 {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
-    fn piece(&self, plan: &Plan, at: usize, range: Range<u64>, before: &Tensor, gradient: &Tensor) -> Result<Piece> {
-        let (weight, fresh) = (&self.weights[at], SavedState::default());
-        let ((settings, _), prepare) = plan.of_weight(at, weight);
+    fn update(&self, plan: &Plan, at: usize, range: &Range<u64>, [start, gradient]: [&Tensor; 2]) -> Result<Updated> {
+        let (weight, fresh) = (&self.recorded.weights[at], SavedState::default());
+        let (optimizer @ (settings, _), prepare) = plan.of_weight(at, weight);
         let saved = if optimizers::resumes(settings, &weight.state) { &weight.state } else { &fresh };
-        let moment = |stored: &Option<Stored>| -> Result<Tensor> {
-            let Some(stored) = stored else { return Ok(Tensor::zeros(before.shape(), DType::F32, self.device)?) };
-            let moment = self.load(stored, range.clone())?;
-            Round { to: prepare.precision }.update::<1>([&moment])?;
-            Ok(moment)
+        let moment = |stored: &Option<Stored>| match stored {
+            Some(stored) => self.load_as(stored, range, prepare.precision),
+            None => Ok(self.place.device.zeros(start.shape(), prepare.precision)?),
         };
         let mut moments = vec![moment(&saved.first_moment)?];
         if settings.optimizer != Optimizer::Sgd {
             moments.push(moment(&saved.second_moment)?);
         }
-        Ok(Piece { weight: before.copy()?, gradient: gradient.clone(), moments, steps: saved.step.saturating_add(1) })
+        let before = start.rounded(plan.precisions[at])?;
+        let after = Same {}.of([&before]).rounded(prepare.precision)?;
+        let counts =
+            optimizers::update(optimizer, saved.step.saturating_add(1), prepare, [&after, gradient], &moments)?;
+        Ok(Updated { before, after, counts })
+    }
+
+    /// As much of a piece as PyTorch's own result was kept of.
+    fn sample(&self, plan: &Plan, at: usize, range: Range<u64>, own: &Updated) -> Result<Option<Sample>> {
+        let weight = &self.recorded.weights[at];
+        let Some(kept) = &weight.after else { return Ok(None) };
+        let count = range.end.min(kept.shape.iter().product()).saturating_sub(range.start) as usize;
+        if count == 0 {
+            return Ok(None);
+        }
+        let mut pytorch = vec![0.0; count];
+        self.recorded.source.floats(kept.id, range.start, &mut pytorch).map_err(Error::Read)?;
+        let (before, replayed) = (own.before.narrow(0, 0..count).copy()?, own.after.narrow(0, 0..count).copy()?);
+        Ok(Some(Sample {
+            before,
+            replayed,
+            pytorch,
+            precision: plan.precisions[at],
+            usual_update: plan.usual_update(weight),
+        }))
     }
 
     fn explain(&self, plan: &Plan, at: usize, counts: &Counts) -> Result<Fault> {
-        let weight = &self.weights[at];
+        let weight = &self.recorded.weights[at];
         let ((settings, _), Prepare { precision, .. }) = plan.of_weight(at, weight);
         let tensors = [
             ("weight", Some(&weight.before)),
@@ -162,9 +196,9 @@ impl Recorded<'_> {
             ("second moment", weight.state.second_moment.as_ref()),
         ];
         let mut lead_up = Vec::new();
-        for (what, stored) in tensors.into_iter().filter_map(|(what, stored)| Some((what, stored?))) {
-            let scale = if what == "gradient" { self.gradient_scale as f32 } else { 1.0 };
-            lead_up.push(magnitude(Phase::Optimizer, &weight.name, what, self.peak(stored)? / scale, precision));
+        for ((what, stored), peak) in tensors.into_iter().zip(self.peaks(tensors.map(|(_, stored)| stored))?) {
+            let scale = if what == "gradient" { self.recorded.gradient_scale as f32 } else { 1.0 };
+            lead_up.extend(stored.map(|_| magnitude(Phase::Optimizer, &weight.name, what, peak / scale, precision)));
         }
         let already_bad = lead_up.iter().find(|seen| !precision.round(seen.peak.0 as f32).is_finite());
         let (phase, cause) = match already_bad.map(|seen| seen.what) {
@@ -176,38 +210,31 @@ impl Recorded<'_> {
         Ok(Fault { step: 0, phase, site: weight.name.clone(), cause, rows: Vec::new(), lead_up })
     }
 
-    fn peak(&self, stored: &Stored) -> Result<f32> {
-        let mut highest = 0f32;
-        for range in pieces(stored.shape.iter().product()) {
-            let peak = kernel::peaks([&self.load(stored, range)?])?[0];
-            highest = if peak.is_nan() || peak > highest { peak } else { highest };
-        }
-        Ok(highest)
+    /// The greatest magnitude of each, and 0 for a `None`.
+    fn peaks<'s>(&self, tensors: impl IntoIterator<Item = Option<&'s Stored>>) -> Result<Vec<f32>> {
+        let queue = |stored: Option<&Stored>| -> Result<Vec<Later>> {
+            let pieces = stored.into_iter().flat_map(|stored| pieces(stored).map(move |range| (stored, range)));
+            pieces.map(|(stored, range)| Ok(self.load(stored, &range)?.measure()?)).collect()
+        };
+        let read = |pieces: &Vec<Later>| {
+            let mut whole = Figures::default();
+            pieces.iter().try_for_each(|piece| piece.get().map(|piece| whole.merge(&piece)))?;
+            Ok(whole.peak)
+        };
+        tensors.into_iter().map(queue).collect::<Result<Vec<_>>>()?.iter().map(read).collect()
     }
 
-    fn floats(&self, stored: &Stored, range: Range<u64>) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; (range.end - range.start) as usize];
-        (self.read)(stored.id, range.start, &mut values).map_err(Error::Read)?;
-        Ok(values)
+    fn load(&self, stored: &Stored, range: &Range<u64>) -> Result<Tensor> {
+        self.load_as(stored, range, Precision::of(stored.dtype).unwrap_or(Precision::F32))
     }
 
-    fn load(&self, stored: &Stored, range: Range<u64>) -> Result<Tensor> {
-        let values = self.floats(stored, range)?;
-        // Kernels share out whole rows among threads.
-        let width = if values.len().is_multiple_of(ROW) { ROW } else { values.len() };
-        let rows = values.len() / width;
-        Ok(Tensor::from_vec(values, (rows, width), self.device)?)
+    fn load_as(&self, stored: &Stored, range: &Range<u64>, precision: Precision) -> Result<Tensor> {
+        let shape = [(range.end - range.start) as usize];
+        stored.load((self.recorded.source, &self.place.device), range.start, &shape, precision)
     }
 }
 
-/// Ranges that are whole rows, and then what is left.
-fn pieces(count: u64) -> impl Iterator<Item = Range<u64>> {
-    let whole = count - count % ROW as u64;
-    let ranges = (0..whole).step_by(PIECE as usize).map(move |start| start..whole.min(start + PIECE));
-    ranges.chain(Some(whole..count).filter(|rest| !rest.is_empty()))
-}
-
-fn scaled(tensor: &Tensor, by: f32) -> Result<Tensor> {
-    let [scaled] = Scale { by, to: Precision::F32 }.map([tensor])?;
-    Ok(scaled)
+fn pieces(stored: &Stored) -> impl Iterator<Item = Range<u64>> + use<> {
+    let count: u64 = stored.shape.iter().product();
+    (0..count).step_by(PIECE as usize).map(move |start| start..count.min(start + PIECE))
 }

@@ -101,7 +101,7 @@ fn an_empty_batch_is_a_fault_of_the_loss_unless_the_step_is_averaged() {
 
 #[test]
 fn a_weight_that_is_already_nan_is_not_blamed_on_the_arithmetic() {
-    let fault = Fixture::open("llama").alter(&format!("{DOWN}.weight"), f64::NAN, 0.0).fault();
+    let fault = Fixture::open("llama").alter(&format!("{DOWN}.weight"), f32::NAN, 0.0).fault();
     assert_eq!(place(&fault), (0, Phase::Forward, DOWN));
     assert!(fault.cause.contains("down_proj.weight is already NaN"), "{}", fault.cause);
 }

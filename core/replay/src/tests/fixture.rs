@@ -1,11 +1,17 @@
 use std::num::NonZeroUsize;
 
-use candle_core::{DType, Tensor};
-use ckpt_audit_formats::json;
+use ckpt_audit_compute::Device;
+use ckpt_audit_compute::cuda::Gpu;
+use ckpt_audit_formats::{json, widen};
 use ckpt_audit_sdk::{Dtype, Recipe, Side, Value};
 use safetensors::SafeTensors;
 
+use super::stand_in;
+use crate::places::Pieces;
 use crate::*;
+
+/// Small enough to split even these models.
+pub const TINY: Pieces = Pieces { weight: 40, scores: 200, logits: 100 };
 
 pub struct Fixture {
     pub subject: Subject,
@@ -13,16 +19,48 @@ pub struct Fixture {
     pub rows: Vec<Row>,
     pub losses: Vec<f64>,
     pub steps: usize,
-    pub memory: Option<u64>,
-    tensors: Vec<(String, Tensor)>,
-    bytes: Vec<(Dtype, Vec<u8>)>,
+    pub places: Places,
+    /// What PyTorch recorded, by its key.
+    recorded: Vec<(String, Stored)>,
+    pub bytes: Bytes,
 }
 
-impl Source for Fixture {
-    fn read(&self, id: usize, first: u64, out: &mut [u8]) -> std::result::Result<(), String> {
-        let (dtype, bytes) = &self.bytes[id];
-        out.copy_from_slice(&bytes[first as usize * dtype.size()..][..out.len()]);
+/// Each stored tensor, by its id.
+#[derive(Default)]
+pub struct Bytes(Vec<(Dtype, Vec<u8>)>);
+
+impl Source for Bytes {
+    fn floats(&self, id: usize, first: u64, out: &mut [f32]) -> std::result::Result<(), String> {
+        let (dtype, bytes) = &self.0[id];
+        widen(*dtype, &bytes[first as usize * dtype.size()..], out);
         Ok(())
+    }
+
+    fn halves(&self, id: usize, first: u64, out: &mut [u8]) -> std::result::Result<(), String> {
+        out.copy_from_slice(&self.0[id].1[first as usize * 2..][..out.len()]);
+        Ok(())
+    }
+}
+
+impl Bytes {
+    fn store(&mut self, dtype: Dtype, bytes: Vec<u8>, shape: Vec<u64>) -> Stored {
+        self.0.push((dtype, bytes));
+        Stored { id: self.0.len() - 1, dtype, shape }
+    }
+}
+
+thread_local! {
+    static DEVICE: Device = match stand_in::is_inside() {
+        true => Device::cuda(&Gpu::open(0).unwrap(), &library()).unwrap(),
+        false => Device::cpu(),
+    };
+}
+
+/// Runs a test on the CPU, and then on a GPU with tensor cores.
+pub fn on_each_device(test: impl FnOnce()) {
+    test();
+    if !stand_in::is_inside() {
+        stand_in::run_this_test(90);
     }
 }
 
@@ -63,10 +101,17 @@ impl Fixture {
             rows: about.get("rows").items().iter().enumerate().map(row).collect(),
             steps: losses.len(),
             losses,
-            memory: None,
-            tensors: candle_core::safetensors::load_buffer(&file, &Device::Cpu).unwrap().into_iter().collect(),
-            bytes: Vec::new(),
+            places: Places::only(DEVICE.with(Device::clone)),
+            recorded: Vec::new(),
+            bytes: Bytes::default(),
         };
+        fixture.places.first.pieces = TINY;
+        for (key, view) in SafeTensors::deserialize(&file).unwrap().iter() {
+            let (dtype, shape) = (Dtype::parse(&view.dtype().to_string().to_lowercase()), view.shape().iter());
+            let stored = fixture.bytes.store(dtype.unwrap(), view.data().into(), shape.map(|&it| it as u64).collect());
+            fixture.recorded.push((key.to_owned(), stored));
+        }
+        fixture.recorded.sort_by(|a, b| a.0.cmp(&b.0));
         fixture.subject.weights = fixture.weights("weight/");
         if !about.get("adapter").is_null() {
             let weights = fixture.weights("adapter/");
@@ -86,34 +131,32 @@ impl Fixture {
     }
 
     /// Replaces a weight with `weight * factor + offset`.
-    pub fn alter(mut self, name: &str, factor: f64, offset: f64) -> Self {
-        let stored = self.store(&self.tensor("weight", name).affine(factor, offset).unwrap());
+    pub fn alter(mut self, name: &str, factor: f32, offset: f32) -> Self {
+        let stored = self.store(name, self.values("weight", name).iter().map(|weight| weight * factor + offset));
         self.subject.weights.iter_mut().find(|weight| weight.name == name).unwrap().stored = stored;
         self
     }
 
-    /// What PyTorch had for a parameter, as float32.
-    pub fn tensor(&self, group: &str, name: &str) -> Tensor {
-        let plain =
-            |key: &str| key.replace("base_model.model.", "").replace(".default", "").replace(".modules_to_save", "");
-        let (_, tensor) = self.tensors.iter().find(|(key, _)| plain(key) == format!("{group}/{name}")).unwrap();
-        tensor.to_dtype(DType::F32).unwrap().copy().unwrap()
+    /// What PyTorch had for a parameter.
+    pub fn values(&self, group: &str, name: &str) -> Vec<f32> {
+        let stored = self.recorded(group, name);
+        let mut values = vec![0.0; stored.shape.iter().product::<u64>() as usize];
+        self.bytes.floats(stored.id, 0, &mut values).unwrap();
+        values
     }
 
     pub fn count(&self, group: &str) -> usize {
-        self.tensors.iter().filter(|(key, _)| key.starts_with(group)).count()
+        self.recorded.iter().filter(|(key, _)| key.starts_with(group)).count()
     }
 
-    pub fn store(&mut self, tensor: &Tensor) -> Stored {
-        let dtype = Dtype::parse(tensor.dtype().as_str()).unwrap();
-        let mut bytes = Vec::new();
-        tensor.write_bytes(&mut bytes).unwrap();
-        self.bytes.push((dtype, bytes));
-        Stored { id: self.bytes.len() - 1, dtype, shape: tensor.dims().iter().map(|&size| size as u64).collect() }
+    /// As float32, in the shape of the weight with this name.
+    pub fn store(&mut self, name: &str, values: impl Iterator<Item = f32>) -> Stored {
+        let shape = self.recorded("weight", name).shape.clone();
+        self.bytes.store(Dtype::F32, values.flat_map(f32::to_le_bytes).collect(), shape)
     }
 
     pub fn baseline(&self) -> Result<Run> {
-        self.replay().baseline(self.trial())
+        self.replay().baseline()
     }
 
     pub fn fault(&self) -> Fault {
@@ -121,37 +164,29 @@ impl Fixture {
     }
 
     pub fn fix(&self, entries: &str) -> Fix {
-        let (change, run) = (assignments(entries), self.baseline().unwrap());
-        let fixed = Trial { recipe: &change.applied_to(&self.recipe), ..self.trial() };
-        self.replay().judge(self.trial(), &run, fixed, change).unwrap()
+        self.replay().judge(&self.baseline().unwrap(), assignments(entries)).unwrap()
     }
 
     pub fn search(&self, suggested: &[Assignments]) -> Search {
-        self.replay().search(self.trial(), &self.baseline().unwrap(), suggested).unwrap()
-    }
-
-    fn trial(&self) -> Trial<'_> {
-        Trial { recipe: &self.recipe, rows: &self.rows, pad: None }
+        self.replay().search(&self.baseline().unwrap(), suggested).unwrap()
     }
 
     fn replay(&self) -> Replay<'_> {
+        let Self { subject, recipe, rows, places, .. } = self;
         let steps = NonZeroUsize::new(self.steps).unwrap();
-        Replay {
-            subject: &self.subject,
-            source: self,
-            device: &Device::Cpu,
-            steps,
-            memory: self.memory,
-            progress: &|_| {},
-        }
+        Replay { subject, source: &self.bytes, recipe, rows, pad: None, places, steps, progress: &|_| {} }
     }
 
-    fn weights(&mut self, prefix: &str) -> Vec<Weight> {
-        let tensors = self.tensors.clone();
-        let weight = |(key, tensor): (String, Tensor)| {
-            let name = key.strip_prefix(prefix)?.to_owned();
-            Some(Weight { name, stored: self.store(&tensor), ..Weight::default() })
+    fn recorded(&self, group: &str, name: &str) -> &Stored {
+        let plain =
+            |key: &str| key.replace("base_model.model.", "").replace(".default", "").replace(".modules_to_save", "");
+        &self.recorded.iter().find(|(key, _)| plain(key) == format!("{group}/{name}")).unwrap().1
+    }
+
+    fn weights(&self, prefix: &str) -> Vec<Weight> {
+        let weight = |(key, stored): &(String, Stored)| {
+            Some(Weight { name: key.strip_prefix(prefix)?.to_owned(), stored: stored.clone(), ..Weight::default() })
         };
-        tensors.into_iter().filter_map(weight).collect()
+        self.recorded.iter().filter_map(weight).collect()
     }
 }

@@ -5,4 +5,6 @@ mod diagnosis;
 mod fixture;
 mod pytorch;
 mod refusals;
+#[path = "../../../../tests/gpu/stand-in/mod.rs"]
+mod stand_in;
 mod verdicts;

@@ -1,26 +1,26 @@
 //! Every tensor's gradient and update, against PyTorch's.
 
-use candle_core::Tensor;
+use ckpt_audit_compute::{Precision, Tensor};
 
-use super::fixture::Fixture;
+use super::fixture::{Fixture, on_each_device};
 use crate::batch::Batches;
-use crate::kernel::FORCE_PORTABLE;
 use crate::models::Model;
 use crate::network::Network;
 use crate::optimizers::Stepper;
 use crate::parameters::Parameters;
-use crate::precision::Precision;
 use crate::settings::{LossScale, Settings};
 use crate::trainer::Trainer;
 use crate::watch::Watch;
-use crate::{Device, Number, SavedState, Step};
+use crate::{Number, Places, SavedState, Step};
 
-fn norm(tensor: &Tensor) -> f64 {
-    f64::from(tensor.sqr().unwrap().sum_all().unwrap().to_scalar::<f32>().unwrap()).sqrt()
+fn norm(values: impl Iterator<Item = f32>) -> f64 {
+    values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt()
 }
 
-fn assert_near(what: &str, got: &Tensor, wanted: &Tensor, tolerance: f64) {
-    let (error, size) = (norm(&(got - wanted).unwrap()), norm(wanted));
+fn assert_near(what: &str, got: &Tensor, wanted: &[f32], tolerance: f64) {
+    assert_eq!(got.count(), wanted.len(), "{what}");
+    let error = norm(got.to_vec().unwrap().into_iter().zip(wanted).map(|(got, wanted)| got - wanted));
+    let size = norm(wanted.iter().copied());
     // The floor is for gradients that are 0 in theory and rounding noise in practice.
     assert!(error <= tolerance * size + 1e-7, "{what}: off by {error:e} of {size:e}");
 }
@@ -34,13 +34,24 @@ fn tolerance(settings: &Settings) -> f64 {
     }
 }
 
-fn check_training(name: &str, recomputes: bool) {
-    let fixture = Fixture::open(name);
+fn load<'a>(fixture: &'a Fixture, model: &'a Model, settings: &Settings) -> Parameters<'a> {
+    let from = (&fixture.bytes as _, &fixture.places.first);
+    Parameters::load(&model.parameters, from, settings.master_weights, &|_, _| {}).unwrap()
+}
+
+/// Either as a small model is run, or as one is that only just fits.
+fn check_training(name: &str, is_tight: bool) {
+    let mut fixture = Fixture::open(name);
+    if !is_tight {
+        fixture.places = Places::only(fixture.places.first.device.clone());
+    }
     let settings = &Settings::new(&fixture.recipe, &fixture.rows).unwrap();
     let model = Model::new(&fixture.subject, settings).unwrap();
     let batches = Batches::new(&fixture.rows, settings, model.architecture.sizes(), Some(0)).unwrap();
-    let parameters = &Parameters::load(&model.parameters, &fixture, &Device::Cpu, settings.master_weights).unwrap();
-    let network = Network { architecture: &*model.architecture, parameters, settings, recomputes };
+    let parameters = &load(&fixture, &model, settings);
+    let has_room = !is_tight && parameters.device().is_gpu();
+    parameters.place.resident.plan(&model.parameters, if has_room { u64::MAX } else { 0 });
+    let network = Network { architecture: &*model.architecture, parameters, settings, recomputes: is_tight };
     let mut trainer = Trainer::new(network, &batches, fixture.steps, &|_, _, _| {}).unwrap();
     let tolerance = tolerance(settings);
 
@@ -48,7 +59,7 @@ fn check_training(name: &str, recomputes: bool) {
     assert_eq!(gradients.iter().flatten().count(), fixture.count("gradient0/"));
     for (id, _) in parameters.trainable() {
         let name = &model.parameters[id].name;
-        assert_near(name, gradients[id].as_ref().unwrap(), &fixture.tensor("gradient0", name), tolerance);
+        assert_near(name, gradients[id].as_ref().unwrap(), &fixture.values("gradient0", name), tolerance);
     }
     for (index, wanted) in fixture.losses.iter().enumerate() {
         let loss = trainer.step(index).unwrap().loss.0;
@@ -58,7 +69,7 @@ fn check_training(name: &str, recomputes: bool) {
     if settings.dtype.is_none() {
         for (id, now) in parameters.trainable() {
             let name = &model.parameters[id].name;
-            assert_near(name, now, &fixture.tensor("after", name), tolerance);
+            assert_near(name, now, &fixture.values("after", name), tolerance);
         }
     }
 }
@@ -68,19 +79,22 @@ fn check_optimizer(name: &str) {
     let fixture = Fixture::open(name);
     let settings = &Settings::new(&fixture.recipe, &fixture.rows).unwrap();
     let model = Model::new(&fixture.subject, settings).unwrap();
-    let parameters = &Parameters::load(&model.parameters, &fixture, &Device::Cpu, settings.master_weights).unwrap();
+    let parameters = &load(&fixture, &model, settings);
     let mut stepper = Stepper::new(settings, parameters);
     let scale = if let LossScale::Fixed(scale) = settings.loss_scale { scale } else { 1.0 };
     for index in 0..fixture.steps {
         let group = format!("gradient{index}");
-        let gradients = model.parameters.iter().map(|it| it.trains.then(|| fixture.tensor(&group, &it.name))).collect();
+        let gradient = |it: &crate::parameters::Parameter| {
+            parameters.device().tensor(&fixture.values(&group, &it.name), &it.shape, Precision::F32).unwrap()
+        };
+        let gradients = model.parameters.iter().map(|it| it.trains.then(|| gradient(it))).collect();
         let mut step = Step { grad_norm: Number(stepper.norm(&gradients, scale).unwrap()), ..Step::default() };
         stepper.step(gradients, scale, &mut step, &mut Watch::default()).unwrap();
     }
     for (id, now) in parameters.trainable() {
         let name = &model.parameters[id].name;
         let tolerance = if parameters.optimizer_precision(id) == Precision::F32 { 1e-6 } else { 0.0 };
-        assert_near(name, now, &fixture.tensor("after", name), tolerance);
+        assert_near(name, now, &fixture.values("after", name), tolerance);
     }
 }
 
@@ -89,11 +103,11 @@ macro_rules! matches_pytorch {
         #[test]
         fn $name() {
             let name = stringify!($name).replace('_', "-");
-            for (portable, recomputes) in [(false, false), (false, true), (true, false)] {
-                FORCE_PORTABLE.set(portable);
+            on_each_device(|| {
                 check_optimizer(&name);
-                check_training(&name, recomputes);
-            }
+                check_training(&name, false);
+                check_training(&name, true);
+            });
         }
     )*};
 }
@@ -130,13 +144,13 @@ fn resuming_from_saved_moments_takes_the_step_that_pytorch_took_next() {
     let wanted = fixture.baseline().unwrap().loss_after.0;
     for index in 0..fixture.subject.weights.len() {
         let name = fixture.subject.weights[index].name.clone();
-        let gradient = fixture.tensor("gradient0", &name);
-        let update = (&gradient / (gradient.abs().unwrap() + 1e-6).unwrap()).unwrap();
-        let weight = ((fixture.tensor("weight", &name) * (1.0 - 1e-4)).unwrap() - (update * 1e-2).unwrap()).unwrap();
-        fixture.subject.weights[index].stored = fixture.store(&weight);
+        let (weights, gradients) = (fixture.values("weight", &name), fixture.values("gradient0", &name));
+        let stepped =
+            weights.iter().zip(&gradients).map(|(weight, it)| weight * (1.0 - 1e-4) - it / (it.abs() + 1e-6) * 1e-2);
+        fixture.subject.weights[index].stored = fixture.store(&name, stepped);
         fixture.subject.weights[index].state = SavedState {
-            first_moment: Some(fixture.store(&(&gradient * 0.1).unwrap())),
-            second_moment: Some(fixture.store(&(gradient.sqr().unwrap() * 0.001).unwrap())),
+            first_moment: Some(fixture.store(&name, gradients.iter().map(|it| it * 0.1))),
+            second_moment: Some(fixture.store(&name, gradients.iter().map(|it| it * it * 0.001))),
             step: 1,
             ..SavedState::default()
         };

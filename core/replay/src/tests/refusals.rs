@@ -79,7 +79,7 @@ fn weights_and_adapters() {
 #[test]
 fn a_run_that_would_not_fit_in_memory() {
     let mut fixture = Fixture::open("llama");
-    fixture.memory = Some(1_000_000);
+    fixture.places.first.memory = Some(1_000_000);
     assert_refused(fixture, "1 MB is available");
 }
 

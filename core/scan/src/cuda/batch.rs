@@ -1,11 +1,9 @@
 //! Two buffers that take turns: one is filled with runs of any number of tensors while the device works on the other.
 
+use ckpt_audit_compute::cuda::{DriverError, Gpu, Staging};
 use ckpt_audit_sdk::Dtype;
-use cudarc::driver::DriverError;
 
-use super::Gpu;
 use super::kernel::{TallyKernel, Tile};
-use super::staging::Staging;
 use crate::tally::Tally;
 
 /// Large enough that copying it takes several times as long as the calls that queue it.
@@ -51,7 +49,7 @@ pub(super) struct Batches([Batch; 2]);
 impl Batches {
     pub fn new(gpu: &Gpu) -> Result<Self, DriverError> {
         // A stream each, so that the copy of one does not wait for the kernel of the other.
-        let staging = || Staging::new(gpu.context.new_stream()?, STAGING_BYTES);
+        let staging = || Staging::new(gpu.stream()?, STAGING_BYTES);
         Ok(Self([staging()?, staging()?].map(|staging| Batch { staging, used: 0, tiles: Tiles::default() })))
     }
 

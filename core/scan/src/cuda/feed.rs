@@ -5,10 +5,7 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaStream, DriverError};
-
-use super::Gpu;
-use super::staging::Staging;
+use ckpt_audit_compute::cuda::{DriverError, Gpu, Staging, Stream};
 
 const CHUNK_BYTES: usize = 4 << 20;
 
@@ -18,21 +15,22 @@ type Visit<'a> = &'a mut dyn FnMut(u64, u64, u64) -> bool;
 /// One stream, on which the copies and the plugin's kernels take turns.
 pub struct Feed {
     gpu: Gpu,
-    stream: Arc<CudaStream>,
+    stream: Arc<Stream>,
     /// Each read takes two, and a read within a read takes two more.
     spare: RefCell<Vec<Staging>>,
 }
 
 impl Feed {
     pub fn new(gpu: &Gpu) -> Result<Self, String> {
-        let stream = gpu.context.new_stream().map_err(|error| gpu.failed("make a stream for plugins", error))?;
+        let stream = gpu.stream().map_err(|error| gpu.failed("make a stream for plugins", error))?;
         Ok(Self { gpu: gpu.clone(), stream, spare: RefCell::default() })
     }
 
     /// The `CUstream`, with its context made current on this thread.
     pub fn stream(&self) -> *mut c_void {
         // A context that cannot be made current fails the first read, which says why.
-        self.gpu.context.record_err(self.gpu.context.bind_to_thread());
+        let context = self.stream.context();
+        context.record_err(context.bind_to_thread());
         self.stream.cu_stream().cast()
     }
 
@@ -74,7 +72,7 @@ impl Feed {
             let staging = &mut buffers[0];
             fill(first, count as usize, staging).map_err(failed)??;
             // The host's side is free once the copy is done. The stream's order keeps the device's side safe.
-            staging.upload(count as usize * size).and_then(|()| staging.fence()).map_err(failed)?;
+            staging.upload(count as usize * size).and_then(|()| staging.fence().map(drop)).map_err(failed)?;
             if !visit(first, count, staging.address()) {
                 break;
             }

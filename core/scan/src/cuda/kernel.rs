@@ -2,18 +2,16 @@
 
 use std::ffi::c_void;
 
+use ckpt_audit_compute::cuda::{DriverError, Gpu, Grid, Kernel, Module, Staging};
+use ckpt_audit_formats::byte_value;
 use ckpt_audit_sdk::Dtype;
-use cudarc::driver::{DriverError, result, sys};
 
-use super::Gpu;
-use super::staging::Staging;
 use crate::tally::Tally;
-use crate::widen::byte_value;
 
-const PTX: &str = concat!(include_str!("tally.ptx"), "\0");
+const PTX: &str = include_str!("tally.ptx");
 /// The kernel is compiled for this many threads a block.
-const THREADS: u32 = 128;
-const TILES_A_BLOCK: u32 = THREADS / 32;
+const THREADS: usize = 128;
+const TILES_A_BLOCK: usize = THREADS / 32;
 
 /// A run of elements that one warp takes.
 #[derive(Clone, Copy)]
@@ -54,21 +52,15 @@ impl Tile {
 }
 
 pub(super) struct TallyKernel {
-    /// Its module is unloaded with the context, which `byte_values` keeps alive.
-    function: sys::CUfunction,
+    kernel: Kernel,
     byte_values: Staging,
 }
-
-// SAFETY: the driver lets any thread launch a function, and only the address of `byte_values` is read.
-unsafe impl Send for TallyKernel {}
-// SAFETY: as above.
-unsafe impl Sync for TallyKernel {}
 
 impl TallyKernel {
     pub fn load(gpu: &Gpu) -> Result<Self, DriverError> {
         let dtypes = Dtype::ALL.iter().map(|&dtype| dtype as usize + 1).max().unwrap_or(0);
         let len = dtypes * 256 * size_of::<f32>();
-        let mut byte_values = Staging::new(gpu.context.new_stream()?, len)?;
+        let mut byte_values = Staging::new(gpu.stream()?, len)?;
         let table = byte_values.host_floats()?;
         for &dtype in Dtype::ALL {
             (0..=u8::MAX).zip(&mut table[dtype as usize * 256..]).for_each(|(byte, value)| {
@@ -76,14 +68,9 @@ impl TallyKernel {
             });
         }
         byte_values.upload(len)?;
-        // Other streams will read it, and this wait leaves the context current.
+        // Other streams will read it.
         byte_values.stream().synchronize()?;
-        // SAFETY: the text is terminated, and the module is the one just loaded.
-        let function = unsafe {
-            let module = result::module::load_data(PTX.as_ptr().cast())?;
-            result::module::get_function(module, c"tally_tiles".to_owned())?
-        };
-        Ok(Self { function, byte_values })
+        Ok(Self { kernel: Module::load(gpu, PTX)?.kernel("tally_tiles")?, byte_values })
     }
 
     /// Queues the work on `tiles`, which lie in the first `used` bytes of `staging`: the copy of those bytes and of the
@@ -107,7 +94,7 @@ impl TallyKernel {
 
         let [mut data, mut list, mut out] = [0, list.start, tallies_at].map(|at| staging.address() + at as u64);
         let (mut count, mut byte_values) = (tiles.len() as u32, self.byte_values.address());
-        let grid = (count.div_ceil(TILES_A_BLOCK), 1, 1);
+        let grid = Grid { blocks: tiles.len().div_ceil(TILES_A_BLOCK), threads: THREADS };
         let mut arguments: [*mut c_void; 5] = [
             (&raw mut data).cast(),
             (&raw mut list).cast(),
@@ -115,11 +102,9 @@ impl TallyKernel {
             (&raw mut byte_values).cast(),
             (&raw mut out).cast(),
         ];
-        let stream = staging.stream().cu_stream();
-        // SAFETY: the arguments are the kernel's, the assertions keep it inside `staging`, and the upload made the
-        // context current.
-        unsafe { result::launch_kernel(self.function, grid, (THREADS, 1, 1), 0, stream, &mut arguments) }?;
+        // SAFETY: the arguments are the kernel's, and the assertions keep it inside `staging`.
+        unsafe { self.kernel.launch(staging.stream(), grid, &mut arguments) }?;
         staging.download(tallies)?;
-        staging.fence()
+        staging.fence().map(drop)
     }
 }

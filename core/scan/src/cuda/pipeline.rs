@@ -5,13 +5,13 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
+use ckpt_audit_compute::cuda::{DriverError, Gpu};
 use ckpt_audit_formats::{Checkpoint, Fault};
 use crc32fast::Hasher;
-use cudarc::driver::DriverError;
 
-use super::Gpu;
 use super::batch::{Batches, MOST_TILES, Room, TILE_BYTES};
 use super::kernel::{TallyKernel, Tile};
+use super::self_test;
 use crate::footprint::Footprint;
 use crate::piece::{Pieces, Scanned, Windows};
 use crate::plan::{Piece, Plan};
@@ -31,8 +31,13 @@ pub(crate) struct Pipeline {
 impl Pipeline {
     pub fn new(gpu: Gpu) -> Result<Self, String> {
         let kernel = TallyKernel::load(&gpu).map_err(|error| gpu.failed("load the scan's kernel", error))?;
-        let readers = rayon::current_num_threads().min(MOST_READERS);
-        Ok(Self { gpu, kernel, batches: Mutex::new((0..readers).map(|_| None).collect()) })
+        let failed = |error| gpu.failed("take the scan's self-test", error);
+        let mut first = Batches::new(&gpu).map_err(failed)?;
+        if let Some(difference) = self_test::difference(&kernel, &mut first).map_err(failed)? {
+            return Err(format!("{gpu} failed its self-test: {difference}; {}", Gpu::OR_CPU));
+        }
+        let others = (1..rayon::current_num_threads().min(MOST_READERS)).map(|_| None);
+        Ok(Self { gpu, kernel, batches: Mutex::new([Some(first)].into_iter().chain(others).collect()) })
     }
 
     pub fn gpu(&self) -> &Gpu {

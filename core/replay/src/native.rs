@@ -1,0 +1,121 @@
+//! The job of training a model from its files.
+
+use std::num::NonZeroUsize;
+
+use ckpt_audit_sdk::Recipe;
+
+use crate::judge::{self, Asked, Job, Outcome, Reference, Setup};
+use crate::models::Model;
+use crate::places::Place;
+use crate::session::{Plan, Purpose, Trained};
+use crate::settings::{LossScale, Settings};
+use crate::{Assignments, Fix, Places, Progress, Result, Row, Run, Search, Source, Subject};
+
+/// Settings that act before the rows reach a replay, so that a search cannot try them.
+const UPSTREAM: [&str; 1] = ["supervise"];
+
+/// A model, and how, where and for how long to train it. Every run starts again from the saved weights.
+#[derive(Clone, Copy)]
+pub struct Replay<'a> {
+    /// The model.
+    pub subject: &'a Subject,
+    /// Where its values are read from.
+    pub source: &'a dyn Source,
+    /// The user's settings. An absent one takes PyTorch's default.
+    pub recipe: &'a Recipe,
+    /// The rows, in the file's order.
+    pub rows: &'a [Row],
+    /// The tokenizer's padding token. Without one, the config's is used.
+    pub pad: Option<i64>,
+    /// Where to compute.
+    pub places: &'a Places,
+    /// How many optimizer steps a run takes.
+    pub steps: NonZeroUsize,
+    /// Called as the work goes on.
+    pub progress: &'a dyn Fn(Progress),
+}
+
+impl Replay<'_> {
+    /// Trains as the user does.
+    pub fn baseline(&self) -> Result<Run> {
+        let plan = self.plan(Settings::new(self.recipe, self.rows)?)?;
+        self.places.attempt(|place| Ok(self.train("baseline", &plan, Purpose::Baseline, place)?.run), |run| run)
+    }
+
+    /// Judges a change. `baseline` is what the user's own settings gave.
+    pub fn judge(&self, baseline: &Run, change: Assignments) -> Result<Fix> {
+        judge::judge(&mut Native { replay: self, reference: None }, baseline, change)
+    }
+
+    /// Looks for a change that cures the `baseline`, among the `suggested` and others that fit its failure.
+    pub fn search(&self, baseline: &Run, suggested: &[Assignments]) -> Result<Search> {
+        judge::search(&mut Native { replay: self, reference: None }, baseline, suggested)
+    }
+
+    fn plan(&self, settings: Settings) -> Result<Plan> {
+        Ok(Plan::new(Model::new(self.subject, &settings)?, settings))
+    }
+}
+
+struct Native<'a> {
+    replay: &'a Replay<'a>,
+    /// The last float32 run, which most changes of precision share, and whether it was on a GPU.
+    reference: Option<((Settings, bool), Trained)>,
+}
+
+impl Native<'_> {
+    fn measure_in(&mut self, place: &Place, plan: &Plan, asked: &Asked<Plan>) -> Result<Outcome> {
+        let (settings, eps) = (&plan.setup.settings, asked.baseline.setup.settings.eps);
+        let wanted = (settings.reference(eps), place.device.is_gpu());
+        // One that will not serve is freed first.
+        let kept = self.reference.take().filter(|(kept, _)| *kept == wanted);
+        let purpose = Purpose::Fix { failed_on: asked.failed_on, stops_at_fault: asked.stops_at_fault };
+        let own = self.replay.train(asked.name, plan, purpose, place)?;
+        let is_own_reference = plan.model.is_float32()
+            && settings.autocast.is_none()
+            && settings.eps == eps
+            && settings.loss_scale == LossScale::None;
+        self.reference = kept;
+        let reference = match &self.reference {
+            _ if own.run.first_non_finite.is_some() => None,
+            _ if is_own_reference => Some(&own),
+            Some((_, kept)) => Some(kept),
+            None => {
+                let plan = self.replay.plan(wanted.0.clone())?;
+                let trained = self.replay.train("float32 reference", &plan, Purpose::Reference, place)?;
+                Some(&self.reference.insert((wanted, trained)).1)
+            }
+        };
+        let compare = |reference: &Trained| {
+            let updates = own.update.as_ref().zip(reference.update.as_ref());
+            Ok::<_, crate::Error>(Reference {
+                is_finite: reference.run.first_non_finite.is_none(),
+                has_gradient: reference.steps.iter().any(|step| step.grad_norm.0 > 0.0),
+                sums: updates.map(|(own, wanted)| own.against(wanted)).transpose()?.unwrap_or_default(),
+            })
+        };
+        let reference = reference.map(compare).transpose()?.unwrap_or_default();
+        Ok(Outcome { run: own.run, steps: own.steps, reference })
+    }
+}
+
+impl Job for Native<'_> {
+    type Plan = Plan;
+
+    fn plan(&self, change: &Assignments) -> Result<Plan> {
+        self.replay.plan(Settings::new(&change.applied_to(self.replay.recipe), self.replay.rows)?)
+    }
+
+    fn setup(plan: &Plan) -> &Setup {
+        &plan.setup
+    }
+
+    fn obstacle(change: &Assignments) -> Option<&'static str> {
+        let is_upstream = UPSTREAM.iter().any(|key| !change.get(key).is_null());
+        is_upstream.then_some("it changes how rows are tokenized; try it with --fix")
+    }
+
+    fn measure(&mut self, plan: &Plan, asked: &Asked<Plan>) -> Result<Outcome> {
+        self.replay.places.attempt(|place| self.measure_in(place, plan, asked), |outcome| &mut outcome.run)
+    }
+}
