@@ -1,3 +1,5 @@
+use std::io::{IsTerminal, Write, stderr};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -9,16 +11,21 @@ use crate::render::printable;
 /// Work that ends sooner shows no bar.
 const PATIENCE: Duration = Duration::from_millis(400);
 
+/// How often a replay says where it is when stderr is a log, in which a bar cannot be drawn.
+const LOG_EVERY: Duration = Duration::from_secs(30);
+
 /// A bar on stderr, if that is a terminal. It is erased when dropped.
 pub struct Bar {
     bar: ProgressBar,
     created: Instant,
     is_shown: AtomicBool,
+    logged: Mutex<Instant>,
 }
 
 impl Bar {
     pub fn new() -> Self {
-        Self { bar: ProgressBar::hidden(), created: Instant::now(), is_shown: AtomicBool::new(false) }
+        let now = Instant::now();
+        Self { bar: ProgressBar::hidden(), created: now, is_shown: AtomicBool::new(false), logged: now.into() }
     }
 
     /// `pace` is the part of the template that says how fast the task goes.
@@ -51,6 +58,14 @@ impl Progress for Bar {
             self.begin("{elapsed:>4}", task, total);
         }
         self.advance(done.saturating_sub(self.bar.position()));
+        if let Ok(mut logged) = self.logged.lock()
+            && logged.elapsed() > LOG_EVERY
+            && !stderr().is_terminal()
+        {
+            *logged = Instant::now();
+            let seconds = self.created.elapsed().as_secs();
+            _ = writeln!(stderr(), "[{seconds} s] {}, {done} of {total}", printable(task));
+        }
     }
 }
 

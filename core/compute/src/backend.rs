@@ -28,8 +28,8 @@ pub(crate) trait Backend {
 
     /// Runs a formula, which is also how a view is copied or cast.
     fn map(&self, job: &Map) -> Result<Answer>;
-    /// Makes row `r` of `result` the sum, in order, of the rows of `source` in `listed[starts[r]..starts[r + 1]]`.
-    /// Both are contiguous matrices.
+    /// Adds to row `r` of `result`, in order, the rows of `source` in `listed[starts[r]..starts[r + 1]]`, and then
+    /// rounds. Both are contiguous matrices.
     fn add_rows(&self, source: &Tensor, starts: &[usize], listed: &[usize], result: &Tensor) -> Result<()>;
     /// `[batch, rows, depth]` times `[batch, depth, columns]`, as a contiguous tensor's memory.
     fn product(&self, left: &Tensor, right: &Tensor, to: Precision, measures: bool) -> Result<(Buffer, Answer)>;

@@ -137,28 +137,29 @@ impl Tensor {
     /// These rows of a matrix, and zeros for a `None`.
     pub fn gather(&self, rows: &[Option<usize>]) -> Result<Self> {
         let pairs: Vec<_> = rows.iter().enumerate().filter_map(|(to, from)| Some((to, (*from)?))).collect();
-        self.add_rows(&pairs, rows.len(), self.precision)
+        let result = self.device.zeros(&[rows.len(), self.sizes::<2>()[1]], self.precision)?;
+        self.add_rows(&pairs, &result).map(|()| result)
     }
 
-    /// A float32 matrix of `height` rows, to which each row of this one is added at its place, if it has one.
-    pub fn scatter_add(&self, places: &[Option<usize>], height: usize) -> Result<Self> {
+    /// Adds each row of a matrix, in order, to the row of `target` at its place, if it has one. The target is
+    /// contiguous, and other memory.
+    pub fn scatter_add(&self, places: &[Option<usize>], target: &Self) -> Result<()> {
         let mut pairs: Vec<_> = places.iter().enumerate().filter_map(|(from, to)| Some(((*to)?, from))).collect();
         pairs.sort_unstable();
-        self.add_rows(&pairs, height, Precision::F32)
+        self.add_rows(&pairs, target)
     }
 
-    /// Takes sorted pairs of a row of the result and a row of this matrix.
-    fn add_rows(&self, pairs: &[(usize, usize)], height: usize, precision: Precision) -> Result<Self> {
-        let [rows, width] = self.sizes();
+    /// Takes sorted pairs of a row of the target and a row of this matrix.
+    fn add_rows(&self, pairs: &[(usize, usize)], target: &Self) -> Result<()> {
+        let ([rows, width], [height, target_width]) = (self.sizes(), target.sizes());
+        assert!(width == target_width && target.layout.is_contiguous() && !target.shares_memory(self));
         assert!(pairs.iter().all(|&(to, from)| to < height && from < rows));
         if pairs.is_empty() || width == 0 {
-            return self.device.zeros(&[height, width], precision);
+            return Ok(());
         }
         let starts: Vec<_> = (0..=height).map(|row| pairs.partition_point(|pair| pair.0 < row)).collect();
         let listed: Vec<_> = pairs.iter().map(|pair| pair.1).collect();
-        let result = self.device.blank(&[height, width], precision)?;
-        self.device.backend.add_rows(&self.reshape(&[rows, width])?, &starts, &listed, &result)?;
-        Ok(result)
+        self.device.backend.add_rows(&self.reshape(&[rows, width])?, &starts, &listed, target)
     }
 
     /// Its greatest magnitude is the `peak` of these figures.

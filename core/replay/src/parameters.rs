@@ -125,13 +125,11 @@ impl<'a> Parameters<'a> {
         if let Some(whole) = self.on_device(id)? {
             return Ok(whole.gather(rows)?.rounded(own)?);
         }
-        // Only the rows in use are read, and neighbours together. The first is there in case no other is.
-        let mut used: Vec<_> = rows.iter().flatten().copied().chain([0]).collect();
-        used.sort_unstable();
-        used.dedup();
-        let runs = used.chunk_by(|a, b| a + 1 == *b).map(|run| self.read(id, run[0]..run[0] + run.len(), own));
-        let places: Vec<_> = rows.iter().map(|row| used.binary_search(row.as_ref()?).ok()).collect();
-        Ok(Tensor::join(&runs.collect::<Result<Vec<_>>>()?, 0)?.gather(&places)?)
+        // Only the rows in use are read, and neighbours together.
+        let (used, among_used) = distinct(rows);
+        let runs = used.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len());
+        let runs = runs.chain(used.is_empty().then_some(0..1)).map(|run| self.read(id, run, own));
+        Ok(Tensor::join(&runs.collect::<Result<Vec<_>>>()?, 0)?.gather(&among_used)?)
     }
 
     /// The ranges of rows in which to use a matrix, so that one that stays in its file is never read whole.
@@ -205,6 +203,15 @@ impl<'a> Parameters<'a> {
         values.par_chunks_mut(READ).enumerate().try_for_each(read).map_err(Error::Read)?;
         Ok(values)
     }
+}
+
+/// The rows that are named, in order and once each, and the place of each name among those.
+pub fn distinct(rows: &[Option<usize>]) -> (Vec<usize>, Vec<Option<usize>>) {
+    let mut used: Vec<_> = rows.iter().flatten().copied().collect();
+    used.sort_unstable();
+    used.dedup();
+    let places = rows.iter().map(|row| used.binary_search(row.as_ref()?).ok()).collect();
+    (used, places)
 }
 
 /// A value from -1 to 1 that depends only on its place (SplitMix64), so that every run starts from the same adapter.

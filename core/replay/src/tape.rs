@@ -1,12 +1,12 @@
 //! Reverse-mode differentiation that rounds where PyTorch stores a result, computes no gradient for a frozen weight,
 //! and knows which module made each value.
 
-use ckpt_audit_compute::formulas::Sum;
+use ckpt_audit_compute::formulas::{Same, Sum};
 use ckpt_audit_compute::{Formula, Precision, Tensor, Unrounded};
 
 use crate::Result;
 use crate::ops::Inputs;
-use crate::parameters::{ParameterId, Parameters};
+use crate::parameters::{Parameter, ParameterId, Parameters};
 use crate::settings::Settings;
 use crate::watch::{Seen, Watch};
 
@@ -201,6 +201,24 @@ impl<'a> Backward<'a> {
             gradient =
                 if earlier.precision() == own { earlier } else { earlier.device().blank(earlier.shape(), own)? };
             self.watch.note(name, Seen::SummedGradient, sum.measure_into(&gradient)?, own);
+        }
+        self.gradients[id] = Some(gradient);
+        Ok(())
+    }
+
+    /// Adds to some rows of a table's gradient, which are distinct, those that were computed in its own precision.
+    pub fn give_rows(&mut self, id: ParameterId, rows: &[usize], unrounded: Tensor) -> Result<()> {
+        let Parameter { name, shape, precision, .. } = &self.parameters.list[id];
+        let new = self.watch.store(name, Seen::WeightGradient, unrounded.into(), *precision)?;
+        let earlier = self.gradients[id].take();
+        let gradient = match &earlier {
+            Some(earlier) if earlier.precision() == *precision => earlier.clone(),
+            Some(earlier) => Same {}.of([earlier]).rounded(*precision)?,
+            None => new.device().zeros(shape, *precision)?,
+        };
+        new.scatter_add(&rows.iter().copied().map(Some).collect::<Vec<_>>(), &gradient)?;
+        if earlier.is_some() {
+            self.watch.note(name, Seen::SummedGradient, gradient.measure()?, *precision);
         }
         self.gradients[id] = Some(gradient);
         Ok(())

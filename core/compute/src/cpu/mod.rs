@@ -106,12 +106,14 @@ impl Backend for Cpu {
     fn add_rows(&self, source: &Tensor, starts: &[usize], listed: &[usize], result: &Tensor) -> Result<()> {
         let [_, width] = source.sizes();
         let (rows, mut sums) = (values(source), values_mut(result));
-        // A gathered row needs no rounding, and a sum of rows is float32.
-        for (sum, ends) in sums.chunks_mut(width).zip(starts.windows(2)) {
+        let (rows, precision) = (&*rows, result.precision());
+        let all = sums.par_chunks_mut(width).zip(starts.par_windows(2));
+        all.filter(|(_, ends)| ends[0] < ends[1]).for_each(|(sum, ends)| {
             for row in &listed[ends[0]..ends[1]] {
                 sum.iter_mut().zip(&rows[row * width..]).for_each(|(sum, value)| *sum += value);
             }
-        }
+            sum.iter_mut().for_each(|sum| *sum = precision.round(*sum));
+        });
         Ok(())
     }
 

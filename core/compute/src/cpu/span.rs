@@ -1,6 +1,6 @@
 //! Runs a formula on neighbouring values of one row, with the widest vectors that the processor has.
 
-use pulp::Arch;
+use pulp::{Arch, Simd, WithSimd};
 
 use super::lanes::{LANES, Lanes};
 use crate::formula::{MOST_KEPT, MOST_OPERANDS};
@@ -45,23 +45,31 @@ fn only_first(mut lanes: Lanes, used: usize, otherwise: f32) -> Lanes {
     lanes
 }
 
+/// Not a closure, which would not be inlined and so would lose the wider instructions.
+struct Pass<'a, 'b, F, const I: usize, const O: usize>(&'a mut Span<'b>, F);
+
+impl<F: Formula<I, O>, const I: usize, const O: usize> WithSimd for Pass<'_, '_, F, I, O> {
+    type Output = Seen<O>;
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) -> Seen<O> {
+        let Self(span, formula) = self;
+        let folded = F::FATES.map(|fate| ZEROS.constant(neutral(fate)));
+        let mut seen = Seen { folded, peak: ZEROS, non_zero: ZEROS, lost: ZEROS };
+        let whole = span.length - span.length % LANES;
+        for start in (0..whole).step_by(LANES) {
+            span.run_lanes(&formula, start, LANES, &mut seen);
+        }
+        if whole < span.length {
+            span.run_lanes(&formula, whole, span.length - whole, &mut seen);
+        }
+        seen
+    }
+}
+
 impl Span<'_> {
     pub(crate) fn run<const I: usize, const O: usize, F: Formula<I, O>>(mut self, formula: &F, figures: &mut Figures) {
-        let seen = Arch::new().dispatch(
-            #[inline(always)]
-            || {
-                let folded = F::FATES.map(|fate| ZEROS.constant(neutral(fate)));
-                let mut seen = Seen { folded, peak: ZEROS, non_zero: ZEROS, lost: ZEROS };
-                let whole = self.length - self.length % LANES;
-                for start in (0..whole).step_by(LANES) {
-                    self.run_lanes(formula, start, LANES, &mut seen);
-                }
-                if whole < self.length {
-                    self.run_lanes(formula, whole, self.length - whole, &mut seen);
-                }
-                seen
-            },
-        );
+        let seen = Arch::new().dispatch(Pass(&mut self, *formula));
         let sum = |lanes: Lanes| lanes.0.iter().sum::<f32>();
         let mut totals = figures.totals.iter_mut();
         for (at, lanes) in seen.folded.into_iter().enumerate() {

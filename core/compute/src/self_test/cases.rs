@@ -137,7 +137,8 @@ fn rows([height, width]: [usize; 2], precision: Precision) -> Case<'static> {
         let places: Vec<_> =
             (0..2 * height + 1).map(|at| (at % 4 != 3).then(|| scattered(at, 1, height as u64) as usize)).collect();
         let gathered = table.gather(&places)?;
-        let summed = gathered.scatter_add(&places, height + 1)?;
+        let summed = view(device, [1, height + 1, width], 0, F16, value)?.get(0);
+        gathered.scatter_add(&places, &summed)?;
         Ok(vec![values("gathered rows", &gathered, true)?, values("summed rows", &summed, true)?])
     };
     Case { name: format!("{height} rows of {width} {}", precision.name()), run: Box::new(run) }

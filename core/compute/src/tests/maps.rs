@@ -138,8 +138,9 @@ fn rows_are_gathered_and_added_back() {
         let rows = table.gather(&places).unwrap();
         let row = |place: Option<usize>| place.map_or(vec![0.0; 131], |row| values[row * 131..][..131].to_vec());
         assert_eq!(rows.to_vec().unwrap(), places.map(row).concat());
-        let counts = [1.0, 0.0, 0.0, 0.0, 3.0];
-        let wanted = values.iter().enumerate().map(|(at, value)| value * counts[at / 131]);
-        assert!(rows.scatter_add(&places, 5).unwrap().to_vec().unwrap().into_iter().eq(wanted));
+        let (sums, counts) = (device.full(&[5, 131], 1.0).unwrap(), [1.0, 0.0, 0.0, 0.0, 3.0]);
+        rows.scatter_add(&places, &sums).unwrap();
+        let wanted = values.iter().enumerate().map(|(at, value)| 1.0 + value * counts[at / 131]);
+        assert!(sums.to_vec().unwrap().into_iter().eq(wanted));
     });
 }

@@ -1,7 +1,9 @@
 //! `nn.Embedding`.
 
+use ckpt_audit_compute::Precision;
+
 use crate::Result;
-use crate::parameters::ParameterId;
+use crate::parameters::{ParameterId, distinct};
 use crate::tape::{Forward, Var};
 
 pub struct Embedding {
@@ -23,11 +25,11 @@ impl Forward<'_> {
         let output = self.parameters.gather(weight, &without(padding.filter(|_| zeroes_padding)))?;
         let places = without(padding);
         self.output((site, "output"), output, precision, self.trains(weight), move |back, gradient| {
-            back.give_parameter(
-                weight,
-                gradient.scatter_add(&places, back.parameters.list[weight].shape[0])?,
-                precision,
-            )
+            // Only the rows in use are summed and rounded, as the rest of the table's gradient is 0.
+            let (used, among_used) = distinct(&places);
+            let sums = gradient.device().zeros(&[used.len(), gradient.shape()[1]], Precision::F32)?;
+            gradient.scatter_add(&among_used, &sums)?;
+            back.give_rows(weight, &used, sums)
         })
     }
 }

@@ -20,7 +20,7 @@ KERNEL(add_partials, PartialsArguments, WARP) {
 struct RowsArguments {
     // Both are row after row with no gaps.
     Index source, result, rows, width;
-    // Row r of the result is the sum of the source's rows that are listed from starts[r] to before starts[r + 1].
+    // The source's rows that are listed from starts[r] to before starts[r + 1] are added to row r of the result.
     Index starts, listed;
     unsigned source_precision, result_precision;
 };
@@ -32,17 +32,19 @@ KERNEL(add_rows, RowsArguments, MAP_THREADS) {
     ROLLED for (Index row = warp; row < job.rows; row += warps) {
         const Index first = in_memory<Index>(job.starts + row * sizeof(Index));
         const Index end = in_memory<Index>(job.starts + (row + 1) * sizeof(Index));
-        ROLLED for (Index start = 0; start < job.width; start += LANES * WARP) {
+        ROLLED for (Index start = 0; first < end && start < job.width; start += LANES * WARP) {
             const int count = of_this_lane<LANES>(before(job.width, start, LANES * WARP));
-            Lanes sum = constant(0), values;
+            const Index to = job.result + (row * job.width + start + lane()) * to_size;
+            Bits<LANES> bits;
+            Lanes sum, values;
+            bits.load(to, WARP * to_size, count, job.result_precision);
+            sum.widen(bits, job.result_precision);
             ROLLED for (Index at = first; at < end; at++) {
                 const Index from = in_memory<Index>(job.listed + at * sizeof(Index)) * job.width + start + lane();
-                Bits<LANES> bits;
                 bits.load(job.source + from * from_size, WARP * from_size, count, job.source_precision);
                 values.widen(bits, job.source_precision);
                 sum = add(sum, values);
             }
-            const Index to = job.result + (row * job.width + start + lane()) * to_size;
             store(sum.narrowed(job.result_precision), to, WARP * to_size, count, job.result_precision);
         }
     }
