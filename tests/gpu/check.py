@@ -1,10 +1,9 @@
 """The whole check on a machine with a GPU. It needs PyTorch, transformers, peft and a C compiler, and no network.
 
-    python tests/gpu/check.py AUDIT [AUDIT...] [--only scan,replay] [--out results.json]
+    python tests/gpu/check.py AUDIT [--only primitives,replay] [--out results.json]
 
-Give a binary built with `--features cuda`, and perhaps the default build too. Scans and plugins are checked on each.
-With --rehearse it needs no GPU: kernels run on the stand-in driver, replay and PyTorch on the CPU, and all at a small
-size. The figures of a rehearsal mean nothing.
+With --rehearse it needs no GPU: audit runs on the stand-in driver, PyTorch on the CPU, and all at a small size. The
+figures of a rehearsal mean nothing. README.md has the parts.
 """
 
 import argparse
@@ -18,24 +17,27 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-import benchmark
 import package
+import replay_speed
 import replays
+import scan_speed
 import scans
 from machine import ROOT, Machine, Result
 
 Part = Callable[[Machine], Iterator[Result]]
 
-# Each with the seconds that it may take, beside any that other parts left. They add up to less than eight minutes.
+# Each with the seconds that it may take, beside any that other parts left. They add up to less than ten minutes.
 PARTS: dict[str, tuple[Part, int]] = {
-    "scan": (scans.agreement, 35),
-    "plugin": (scans.plugins, 15),
-    "replay": (replays.agreement, 90),
-    "pytorch": (replays.against_pytorch, 60),
-    "kernel-speed": (benchmark.kernel, 15),
-    "scan-speed": (benchmark.scan, 65),
-    "replay-speed": (benchmark.replay, 100),
-    "sanitizer": (scans.sanitizer, 70),
+    "primitives": (replays.primitives, 40),
+    "scan": (scans.agreement, 30),
+    "plugin": (scans.plugins, 10),
+    "replay": (replays.agreement, 60),
+    "pytorch": (replays.against_pytorch, 45),
+    "search-speed": (replay_speed.search, 50),
+    "lora-speed": (replay_speed.lora, 190),
+    "kernel-speed": (scan_speed.kernel, 10),
+    "scan-speed": (scan_speed.scan, 60),
+    "sanitizer": (scans.sanitizer, 60),
     "python": (package.tests, 25),
 }
 
@@ -53,7 +55,7 @@ def run_part(name: str, machine: Machine) -> Iterator[Result]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("binaries", nargs="+", type=Path, metavar="AUDIT")
+    parser.add_argument("binary", type=Path, metavar="AUDIT")
     parser.add_argument("--only", default=",".join(PARTS), help="some of %(default)s")
     parser.add_argument("--device", type=int, default=0, metavar="N")
     parser.add_argument("--out", type=Path, help="write the results here as JSON")
@@ -64,7 +66,7 @@ def main() -> int:
 
     results, start = [], time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        machine = Machine([binary.resolve() for binary in options.binaries], Path(folder), options.device)
+        machine = Machine(options.binary.resolve(), Path(folder), options.device)
         if options.rehearse:
             subprocess.run([ROOT / "tests/gpu/stand-in/build", machine.scratch / "driver"], check=True)
             machine.rehearse_on(machine.scratch / "driver")

@@ -1,12 +1,15 @@
-"""As much of the driver's API as it takes to time copies and the scan's embedded kernel."""
+"""As much of the driver's API as it takes to time copies and the scan's embedded kernel, and to watch memory."""
 
 import ctypes
 import statistics
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from ctypes import byref, c_float, c_size_t, c_uint, c_void_p
-from typing import Any
+from typing import Any, TypeVar
 
 STREAM = c_void_p(None)
+
+T = TypeVar("T")
 
 
 class Driver:
@@ -53,6 +56,20 @@ class Driver:
     def launch(self, kernel: c_void_p, blocks: int, threads: int, *arguments: c_void_p | c_uint) -> None:
         pointers = (c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         self.call("cuLaunchKernel", kernel, blocks, 1, 1, threads, 1, 1, 0, STREAM, pointers, None)
+
+    def free(self) -> int:
+        free, total = c_size_t(), c_size_t()
+        self.call("cuMemGetInfo_v2", byref(free), byref(total))
+        return free.value
+
+    def most_memory(self, work: Callable[[], T]) -> tuple[T, int]:
+        """The work's result, and the most that all other processes took of the GPU meanwhile, sampled each 20 ms."""
+        least = before = self.free()
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(work)
+            while wait([running], 0.02).not_done:
+                least = min(least, self.free())
+        return running.result(), before - least
 
     def seconds(self, queue: Callable[[], None], rounds: int) -> float:
         """The median, by events. Everything is queued first, so the host's own time is not in it."""

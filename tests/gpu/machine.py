@@ -1,6 +1,5 @@
-"""What the parts of the check share: the binaries, the GPU, a scratch folder and a deadline."""
+"""What the parts of the check share: the binary, the GPU, a scratch folder and a deadline."""
 
-import importlib.util
 import json
 import os
 import shlex
@@ -13,6 +12,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
+
+from driver import Driver
 
 ROOT = Path(__file__).resolve().parents[2]
 SAMPLES = ROOT / "checkpoints"
@@ -52,20 +53,16 @@ class Ran:
 
 
 class Machine:
-    def __init__(self, binaries: list[Path], scratch: Path, ordinal: int) -> None:
-        self.binaries, self.scratch, self.ordinal = binaries, scratch, ordinal
-        self.gpu = self.replay_device = f"cuda:{ordinal}"
+    def __init__(self, binary: Path, scratch: Path, ordinal: int) -> None:
+        self.binary, self.scratch, self.ordinal = binary, scratch, ordinal
+        self.gpu = f"cuda:{ordinal}"
         self.driver = "libcuda.so.1"
         self.rehearses = False
         self.deadline = time.monotonic()
         self.libraries = [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
-        # A CUDA build needs cuBLAS and cuRAND. Where no toolkit has them, PyTorch's wheels do.
-        wheels = importlib.util.find_spec("nvidia")
-        for folder in (wheels.submodule_search_locations or []) if wheels else []:
-            self.libraries += map(str, sorted(Path(folder).glob("*/lib")))
 
     def rehearse_on(self, stand_in: Path) -> None:
-        self.rehearses, self.replay_device, self.driver = True, "cpu", str(stand_in / "libcuda.so.1")
+        self.rehearses, self.driver = True, str(stand_in / "libcuda.so.1")
         self.libraries.insert(0, str(stand_in))
 
     def run(self, *command: Word, environment: dict[str, str] | None = None) -> Ran:
@@ -82,30 +79,28 @@ class Machine:
         return Ran(process.returncode, stdout, stderr, time.monotonic() - start, line)
 
     def environment(self) -> dict[str, str]:
-        # Without a cache that it can write to, the driver would compile candle's kernels again for every run.
+        # Without a cache that it can write to, the driver would compile the kernels again for every run.
         cache = {
             "CUDA_CACHE_PATH": f"{tempfile.gettempdir()}/audit-cuda-cache-{os.getuid()}",
             "CUDA_CACHE_DISABLE": "0",
         }
         return os.environ | cache | {"LD_LIBRARY_PATH": ":".join(self.libraries)}
 
-    def audit(self, binary: Path, device: str, *arguments: Word, under: tuple[Word, ...] = ()) -> Ran:
+    def audit(self, device: str, *arguments: Word, under: tuple[Word, ...] = ()) -> Ran:
         """Relative paths are samples."""
         flags = ["--device", device, "--format", "json"]
-        return self.run(*under, binary, *arguments, *flags, environment=self.environment())
+        return self.run(*under, self.binary, *arguments, *flags, environment=self.environment())
 
     def pytorch(self, *arguments: Word) -> Ran:
         device = "cpu" if self.rehearses else self.gpu
         return self.run(sys.executable, ROOT / "tests/gpu/reference.py", device, *arguments)
 
+    def against_target(self, name: str, is_met: bool, detail: str) -> Result:
+        return Result("rehearsed" if self.rehearses else "ok" if is_met else "MISSED", name, detail)
+
     @cached_property
-    def replayer(self) -> Path:
-        """The binary that replays on the GPU. This first run also has the driver compile candle's kernels."""
-        for binary in self.binaries:
-            ran = self.audit(binary, self.replay_device, "replay", "tiny-llama", "--data", "train.jsonl")
-            if "--features cuda" not in ran.stderr and ran.report:
-                return binary
-        raise RuntimeError("no binary was built with --features cuda")
+    def device(self) -> Driver:
+        return Driver(self.driver, self.ordinal)
 
     def plugin(self, source: str) -> Path:
         library = self.scratch / f"{Path(source).stem}.so"

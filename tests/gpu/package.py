@@ -16,7 +16,7 @@ def tests(machine: Machine) -> Iterator[Result]:
         yield Result("NOT RUN", "Python package", f"it needs {', '.join(missing)}")
         return
     environment = machine.environment() | {
-        "AUDIT_BINARY": str(machine.replayer),
+        "AUDIT_BINARY": str(machine.binary),
         "TEST_DEVICE": "cpu" if machine.rehearses else "cuda",
         "PYTHONPATH": os.pathsep.join([str(ROOT / "core/python"), *filter(None, [os.environ.get("PYTHONPATH")])]),
     }

@@ -1,19 +1,18 @@
 """The PyTorch side of the check, as a user would write it.
 
 python reference.py DEVICE make FOLDER CONFIG    saves a random Llama with a LoRA and rows of tokens
-python reference.py DEVICE train FOLDER RECIPE...  prints each recipe's losses and gradient norms
+python reference.py DEVICE train FOLDER RECIPE...  prints each recipe's losses, gradient norms and seconds
 """
 
 import json
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaConfig
-
-STEPS = 3
 
 
 def make(device: str, folder: Path, config: dict[str, Any]) -> None:
@@ -39,14 +38,16 @@ def train(device: str, folder: Path, recipe: dict[str, str]) -> list[dict[str, f
     optimizer = torch.optim.AdamW(trainable, lr=float(recipe["lr"]), fused=recipe.get("fused") == "true" or None)
     autocast, scale = getattr(torch, recipe.get("autocast", "bfloat16")), float(recipe.get("loss_scale", 1))
     steps = []
-    for _ in range(STEPS):
+    for _ in range(int(recipe.get("steps", 3))):
+        start = time.perf_counter()
         with torch.autocast(ids.device.type, autocast, enabled="autocast" in recipe):
             loss = model(input_ids=ids, labels=ids).loss
         (loss * scale).backward()
-        norms = [parameter.grad.div_(scale).double().norm() for parameter in trainable]
+        gradients = [parameter.grad.div_(scale) if scale != 1 else parameter.grad for parameter in trainable]
+        norm = torch.stack(torch._foreach_norm(gradients, dtype=torch.float64)).norm()
         optimizer.step()
         optimizer.zero_grad()
-        steps.append({"loss": loss.item(), "grad_norm": torch.stack(norms).norm().item()})
+        steps.append({"loss": loss.item(), "grad_norm": norm.item(), "seconds": time.perf_counter() - start})
     return steps
 
 

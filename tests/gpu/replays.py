@@ -7,27 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from machine import ROOT, SAMPLES, Machine, Ran, Result, Word, judged
+from machine import ROOT, Machine, Ran, Result, Word, judged
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-COMMANDS = [
-    "tiny-llama --data train.jsonl --steps 3",
-    "tiny-llama --data train.jsonl --config half-adamw/train.sh",
-    "tiny-llama --data train.jsonl --set autocast=float16 --set loss_scale=dynamic",
-    "tiny-llama --data train.jsonl --set autocast=float16 --set loss_scale=1e9",
-    "tiny-llama --data train.jsonl --set lora_r=4 --set dtype=float16 --fix dtype=bfloat16",
-    "tiny-llama --data kto/train.jsonl --config kto/train.sh",
-    "half-adamw/checkpoint-3 --data train.jsonl",
-    "healthy-run --data train.jsonl",
-    "lora-run --base tiny-llama --data train.jsonl",
-    *(f"lora-run --base quantized/{layout} --data train.jsonl" for layout in ("int8", "nf4", "fp4")),
-    "int8-ppo/base --data train.jsonl --set lora_r=4",
-    "uie/model --config uie/train.sh --data uie/train.txt --steps 2",
-    "uie/model --data uie/tokenized.jsonl --set autocast=float16 --set loss_scale=dynamic",
-    *(folder.name for folder in sorted(SAMPLES.glob("captured-*"))),
-    "captured-healthy --fix dtype=bfloat16",
-]
+COMMANDS = (ROOT / "tests/gpu/samples.txt").read_text().splitlines()
 RECIPES = [
     "model=base dtype=float32 lr=1e-4",
     "model=base dtype=float16 lr=1e-4",
@@ -100,8 +84,15 @@ def unpack(fixture: Path, folder: Path) -> list[Word]:
     return [*arguments, "--data", folder / "rows.jsonl", "--steps", str(len(about["losses"])), *settings]
 
 
+def primitives(machine: Machine) -> Iterator[Result]:
+    """This first run also has the driver compile the kernels."""
+    ran = machine.audit(machine.gpu, "self-test")
+    report = json.loads(ran.stdout) if ran.stdout else {"errors": [ran.stderr], "kernels": [], "cases": 0}
+    detail = f"{len(report['kernels'])} kernels in {report['cases']} cases as on the CPU, in {ran.seconds:.1f} s"
+    yield judged("primitives", report["errors"], detail)
+
+
 def agreement(machine: Machine) -> Iterator[Result]:
-    binary = machine.replayer
     cases: dict[str, list[Word]] = {sample: [*sample.split()] for sample in COMMANDS}
     for fixture in sorted((ROOT / "core/replay/fixtures").glob("*.safetensors")):
         # UIE's fixture is in Paddle's layout, which its samples cover.
@@ -110,13 +101,13 @@ def agreement(machine: Machine) -> Iterator[Result]:
 
     def compare(name: str) -> Result:
         try:
-            devices = machine.replay_device, "cpu"
-            got, wanted = (machine.audit(binary, device, "replay", *cases[name]).report for device in devices)
+            devices = machine.gpu, "cpu"
+            got, wanted = (machine.audit(device, "replay", *cases[name]).report for device in devices)
         except RuntimeError as error:
             return judged(f"replay {name}", [str(error)], "")
         faults = list(step_differences(got["baseline"], wanted["baseline"]["steps"]))
         faults += [f"it ends in {outcome(got)}, not {outcome(wanted)}"] * (outcome(got) != outcome(wanted))
-        faults += [f"it ran on {got['device']}"] * (got["device"] != machine.replay_device)
+        faults += [f"it ran on {got['device']}"] * (got["device"] != machine.gpu)
         return judged(f"replay {name}", faults, "as on the CPU")
 
     with ThreadPoolExecutor(2 if machine.rehearses else 6) as pool:
@@ -124,9 +115,8 @@ def agreement(machine: Machine) -> Iterator[Result]:
     yield from (result for result in results if result.status != "ok")
     if agreed := sum(result.status == "ok" for result in results):
         yield Result("ok", "replay", f"{agreed} of {len(results)} samples as on the CPU")
-    chosen = machine.audit(binary, "auto", "replay", *cases[COMMANDS[0]]).report["device"]
-    is_wrong = chosen == "cpu" and not machine.rehearses
-    yield judged("replay with --device auto", ["it ran on the CPU"] * is_wrong, f"it ran on {chosen}")
+    chosen = machine.audit("auto", "replay", *cases[COMMANDS[0]]).report["device"]
+    yield judged("replay with --device auto", ["it ran on the CPU"] * (chosen == "cpu"), f"it ran on {chosen}")
 
 
 def replay_recipe(machine: Machine, folder: Path, recipe: str) -> Ran:
@@ -135,10 +125,9 @@ def replay_recipe(machine: Machine, folder: Path, recipe: str) -> Ran:
     paths: list[Word] = (
         [folder / "adapter", "--base", folder / "base"] if model == "model=adapter" else [folder / "base"]
     )
-    flags = ["--steps", "3", *(f"--set={setting}" for setting in ["batch_size=2", *settings])]
-    return machine.audit(
-        machine.replayer, machine.replay_device, "replay", *paths, "--data", folder / "rows.jsonl", *flags
-    )
+    options = {"steps": "3", "batch_size": "2"} | dict(setting.split("=") for setting in settings)
+    flags = ["--steps", options.pop("steps"), *(f"--set={key}={value}" for key, value in options.items())]
+    return machine.audit(machine.gpu, "replay", *paths, "--data", folder / "rows.jsonl", *flags)
 
 
 def against_pytorch(machine: Machine) -> Iterator[Result]:

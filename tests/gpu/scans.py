@@ -65,24 +65,22 @@ def differences(on_gpu: Any, on_cpu: Any) -> Iterator[str]:
 
 
 def agreement(machine: Machine) -> Iterator[Result]:
-    for binary in machine.binaries:
-        for path in [SAMPLES, awkward_file(machine)]:
-            on_gpu, on_cpu = (machine.audit(binary, on, "inspect", path).report for on in (machine.gpu, "cpu"))
-            faults = list(differences(on_gpu, on_cpu)) + [f"it ran on {on_gpu['device']}"] * (on_gpu["device"] == "cpu")
-            yield judged(f"scan of {path.name} by {binary}", faults, f"{len(on_cpu['tensors'])} tensors as on the CPU")
-        again = machine.audit(binary, machine.gpu, "inspect", path).report
-        yield judged("a second scan", ["it differs from the first"] * (again != on_gpu), "the same bits")
+    for path in [SAMPLES, awkward_file(machine)]:
+        on_gpu, on_cpu = (machine.audit(on, "inspect", path).report for on in (machine.gpu, "cpu"))
+        faults = list(differences(on_gpu, on_cpu)) + [f"it ran on {on_gpu['device']}"] * (on_gpu["device"] == "cpu")
+        yield judged(f"scan of {path.name}", faults, f"{len(on_cpu['tensors'])} tensors as on the CPU")
+    again = machine.audit(machine.gpu, "inspect", path).report
+    yield judged("a second scan", ["it differs from the first"] * (again != on_gpu), "the same bits")
 
 
 def plugins(machine: Machine) -> Iterator[Result]:
     path, wanted = outliers_file(machine)
-    for binary in machine.binaries:
-        report = machine.audit(binary, machine.gpu, path, "--no-builtin", "--plugin", machine.plugin(EXAMPLE)).report
-        found = {finding["tensors"][0]: finding["evidence"]["outliers"] for finding in report["findings"]}
-        yield judged("example plugin", [f"it counts {found}, not {wanted}"] * (found != wanted), f"it counts {found}")
-        report = machine.audit(binary, machine.gpu, path, "--no-builtin", "--plugin", machine.plugin(CHUNKS)).report
-        said = [skipped["reason"] for skipped in report["skipped"] if skipped["rule"] == "chunks"]
-        yield judged("chunks on the device", ["the plugin did not run"] * (not said), "".join(said))
+    report = machine.audit(machine.gpu, path, "--no-builtin", "--plugin", machine.plugin(EXAMPLE)).report
+    found = {finding["tensors"][0]: finding["evidence"]["outliers"] for finding in report["findings"]}
+    yield judged("example plugin", [f"it counts {found}, not {wanted}"] * (found != wanted), f"it counts {found}")
+    report = machine.audit(machine.gpu, path, "--no-builtin", "--plugin", machine.plugin(CHUNKS)).report
+    said = [skipped["reason"] for skipped in report["skipped"] if skipped["rule"] == "chunks"]
+    yield judged("chunks on the device", ["the plugin did not run"] * (not said), "".join(said))
 
 
 def sanitizer(machine: Machine) -> Iterator[Result]:
@@ -91,25 +89,24 @@ def sanitizer(machine: Machine) -> Iterator[Result]:
         yield Result("NOT RUN", "compute-sanitizer", "it is not on the PATH")
         return
     scan: list[Word] = [awkward_file(machine), outliers_file(machine)[0], "--plugin", machine.plugin(EXAMPLE)]
+    # Its self-test runs every kernel.
     replay: list[Word] = ["replay", "lora-run", "--base", "tiny-llama", "--data", "train.jsonl"]
 
     def check(tool: str, arguments: list[Word]) -> Result:
         name, log = f"{tool} on {'replay' if arguments is replay else 'a scan and the example'}", machine.scratch / tool
         log = log.with_suffix(f".{len(arguments)}.log")
-        binary, device = machine.binaries[0], machine.gpu
-        if arguments is replay:
-            binary, device = machine.replayer, machine.replay_device
         if machine.rehearses:
-            return Result("rehearsed", name, f"it ran on {machine.audit(binary, device, *arguments).report['device']}")
-        # cuBLAS probes the driver with calls that are meant to fail. Ours are all checked.
-        flags = ["--target-processes", "all", "--report-api-errors", "no", "--error-exitcode", "99"]
-        ran = machine.audit(binary, device, *arguments, under=(str(program), "--tool", tool, "--log-file", log, *flags))
+            return Result("rehearsed", name, f"it ran on {machine.audit(machine.gpu, *arguments).report['device']}")
+        flags = ["--tool", tool, "--log-file", str(log), "--target-processes", "all", "--error-exitcode", "99"]
+        ran = machine.audit(machine.gpu, *arguments, under=(str(program), *flags))
         said = log.read_text().strip() if log.exists() else ran.stderr
         if "Device not supported" in said:
             return Result("NOT RUN", name, "compute-sanitizer does not support this device")
-        is_clean = ran.code in (0, 1) and "ERROR SUMMARY: 0 errors" in said
+        is_clean = ran.code in (0, 1) and any(summary in said for summary in ("ERROR SUMMARY: 0 errors", "0 hazards"))
         return judged(name, [f"exit {ran.code}: {said[:1500]} {ran.stderr[-500:]}"] * (not is_clean), "no errors")
 
-    # No kernel of ours uses shared memory, which is all that racecheck looks at.
+    # The scan uses no shared memory, which is all that racecheck looks at.
+    runs = [(tool, scan) for tool in ("memcheck", "initcheck", "synccheck")]
+    runs += [(tool, replay) for tool in ("memcheck", "racecheck", "synccheck")]
     with ThreadPoolExecutor() as pool:
-        yield from pool.map(check, ["memcheck", "initcheck", "synccheck", "memcheck"], [scan, scan, scan, replay])
+        yield from pool.map(check, *zip(*runs, strict=True))

@@ -50,10 +50,22 @@ def closed(node, definitions):
 
 @pytest.mark.parametrize("line", [*JUDGED, *LISTED])
 def test_json_is_what_its_schema_describes(project, root, line):
-    schema = json.loads((root / "docs/report.schema.json").read_text())
-    document = json.loads(project.audit(f"{line} --format json"), parse_constant=pytest.fail)
-    jsonschema.validate(document, schema)
     kind = LISTED.get(line, "replay" if line.startswith("replay") else "check")
+    assert_described(root, project.audit(f"{line} --format json"), kind)
+
+
+def test_the_self_test_is_what_its_schema_describes(project, root):
+    driver = root / "target/release/deps/stand-in"
+    ran = project.shell(
+        f"{root}/tests/gpu/stand-in/build {driver}; LD_LIBRARY_PATH={driver} audit self-test --format json"
+    )
+    assert_described(root, ran.stdout, "self_test")
+
+
+def assert_described(root, text, kind):
+    schema = json.loads((root / "docs/report.schema.json").read_text())
+    document = json.loads(text, parse_constant=pytest.fail)
+    jsonschema.validate(document, schema)
     jsonschema.validate(document, {"$ref": f"#/$defs/{kind}", "$defs": closed(schema["$defs"], schema["$defs"])})
 
 

@@ -31,6 +31,7 @@ def measure(command: list[str]) -> Measured:
 
 def replay(audit: str, model: str, rows: Path, steps: int, settings: str, fix: str = "") -> Measured:
     command = [audit, "replay", model, "--data", str(rows), "--steps", str(steps), "--format", "json"]
+    command += ["--device", "cpu"]
     command += [f"--set={setting}" for setting in settings.split()] + [f"--fix={change}" for change in fix.split()]
     return measure(command)
 

@@ -1,4 +1,4 @@
-"""The benchmark. Each figure is a ratio to something measured in the same run."""
+"""The scan's targets. Each figure is a ratio to something measured in the same run."""
 
 import json
 import math
@@ -8,36 +8,16 @@ import struct
 import subprocess
 from collections.abc import Iterator
 from ctypes import c_uint, c_void_p
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import torch
-from driver import Driver
-from machine import ROOT, Machine, Result, judged
-from replays import HEADS, SMALL, replay_recipe, step_differences
+from machine import ROOT, Machine, Result
 
 TARGET = 0.8
 TILE_BYTES = 32 << 10
 TILE, TILE_TALLY = struct.Struct("<3I"), struct.Struct("<4I5d")
 DTYPE_CODES = {torch.bfloat16: 11, torch.float16: 10, torch.float32: 12}
-# The shapes of Llama 3.2 1B.
-BILLION = {
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "vocab_size": 128_256,
-    "length": 256,
-}
-BILLION_HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
-
-
-@cache
-def driver_of(machine: Machine) -> Driver:
-    return Driver(machine.driver, machine.ordinal)
-
-
-def against_target(machine: Machine, name: str, is_met: bool, detail: str) -> Result:
-    return Result("rehearsed" if machine.rehearses else "ok" if is_met else "MISSED", name, detail)
 
 
 def weights(dtype: torch.dtype, size: int) -> bytes:
@@ -46,7 +26,7 @@ def weights(dtype: torch.dtype, size: int) -> bytes:
 
 def kernel(machine: Machine) -> Iterator[Result]:
     """One launch over far more than the cache holds, against a copy within the device."""
-    driver = driver_of(machine)
+    driver = machine.device
     size, block, rounds = (2 << 20, 1 << 20, 2) if machine.rehearses else (2 << 30, 16 << 20, 20)
     data, spare, tiles = driver.allocate(size), driver.allocate(size), size // TILE_BYTES
     module = driver.make("cuModuleLoadData", (ROOT / "core/scan/src/cuda/tally.ptx").read_bytes())
@@ -68,7 +48,7 @@ def kernel(machine: Machine) -> Iterator[Result]:
         detail = (
             f"{rate / 1e9:.0f} GB/s, {rate / bandwidth:.0%} of a copy's {bandwidth / 1e9:.0f} GB/s on {driver.name}"
         )
-        yield against_target(machine, f"kernel on {dtype}", rate >= TARGET * bandwidth, detail)
+        yield machine.against_target(f"kernel on {dtype}", rate >= TARGET * bandwidth, detail)
     for address in data, spare:
         driver.call("cuMemFree_v2", c_void_p(address))
 
@@ -86,7 +66,7 @@ def write_model(path: Path, tensors: int, size: int) -> None:
 
 def scan(machine: Machine) -> Iterator[Result]:
     """One file in the page cache, under enough names to take seconds."""
-    driver, binary, folder = driver_of(machine), machine.binaries[0], machine.scratch
+    driver, folder = machine.device, machine.scratch
     tensors, size, names = (4, 1 << 20, 2) if machine.rehearses else (64, 64 << 20, 48)
     paths = [folder / f"model-{name}.safetensors" for name in range(names)]
     write_model(paths[0], tensors, size)
@@ -100,11 +80,11 @@ def scan(machine: Machine) -> Iterator[Result]:
     copy = size / driver.seconds(partial(driver.copy, "HtoD", driver.allocate(size), driver.pin(bytes(size)), size), 20)
 
     def seconds(device: str) -> float:
-        ran = machine.audit(binary, device, "inspect", *paths)
+        ran = machine.audit(device, "inspect", *paths)
         assert len(ran.report["tensors"]) == tensors * names, "not every name was scanned"
         return ran.seconds
 
-    start_up = min(machine.audit(binary, machine.gpu, "inspect", "healthy.pth").seconds for _ in range(2))
+    start_up = min(machine.audit(machine.gpu, "inspect", "healthy.pth").seconds for _ in range(2))
     on_gpu, on_cpu = statistics.median(seconds(machine.gpu) for _ in range(3)), seconds("cpu")
     share = total / on_gpu / min(read, copy)
     detail = (
@@ -113,17 +93,4 @@ def scan(machine: Machine) -> Iterator[Result]:
     )
     for path in paths:
         path.unlink()
-    yield against_target(machine, "scan end to end", share >= TARGET, detail)
-
-
-def replay(machine: Machine) -> Iterator[Result]:
-    """Whole processes, from start to exit. The faster of two runs each, so that neither pays for a cold cache."""
-    folder, recipe = machine.scratch / "large", "model=adapter dtype=bfloat16 lr=1e-4"
-    config = SMALL | HEADS if machine.rehearses else BILLION | BILLION_HEADS
-    assert machine.pytorch("make", folder, json.dumps(config)).report == {}
-    own = min((replay_recipe(machine, folder, recipe) for _ in range(2)), key=lambda ran: ran.seconds)
-    theirs = min((machine.pytorch("train", folder, recipe) for _ in range(2)), key=lambda ran: ran.seconds)
-    faults = list(step_differences(own.report["baseline"], theirs.report[0]))
-    yield judged("1B LoRA against PyTorch", faults, "losses and gradient norms agree")
-    detail = f"3 steps take {own.seconds:.1f} s, and {theirs.seconds:.1f} s in PyTorch"
-    yield against_target(machine, "1B LoRA replay", own.seconds < theirs.seconds, detail)
+    yield machine.against_target("scan end to end", share >= TARGET, detail)
