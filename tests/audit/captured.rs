@@ -33,6 +33,11 @@ fn a_healthy_step_is_quiet_and_replays_as_pytorch_took_it() {
 }
 
 #[test]
+fn the_limit_on_a_replayed_batch_does_not_apply() {
+    exits(audit("replay @captured-healthy --set batch_size=65536 --set grad_accum=32"), 0);
+}
+
+#[test]
 fn settings_that_were_observed_can_be_overridden() {
     audit("@captured-healthy --set dtype=float16").says("fp16-adam").spares("\"severity\": \"note\"");
     let report = exits(audit("replay @captured-healthy --set optimizer=sgd --set lr=1e-12"), 0);

@@ -19,6 +19,11 @@ pub enum Error {
     /// The run would not fit in memory.
     #[error("{0}")]
     Memory(String),
+    /// It was estimated to fit, and did not.
+    #[error(
+        "memory ran out during the run; free some, lower --set batch_size or --set max_length, or choose shorter --rows"
+    )]
+    Exhausted,
     /// What a [`Source`](crate::Source) reported.
     #[error("{0}")]
     Read(String),
@@ -30,11 +35,7 @@ pub enum Error {
 impl From<ckpt_audit_compute::Error> for Error {
     fn from(error: ckpt_audit_compute::Error) -> Self {
         match error {
-            ckpt_audit_compute::Error::OutOfMemory => Self::Memory(
-                "memory ran out during the run; free some, lower --set batch_size or --set max_length, or choose \
-                 shorter --rows"
-                    .to_owned(),
-            ),
+            ckpt_audit_compute::Error::OutOfMemory => Self::Exhausted,
             ckpt_audit_compute::Error::Device(why) => Self::Device(why),
             ckpt_audit_compute::Error::Read(why) => Self::Read(why),
         }

@@ -21,6 +21,8 @@ pub struct Need<'a> {
     place: &'a Place,
     /// For the trainable weights, their gradients and state, and any updates kept for comparison.
     weights: f64,
+    /// For the largest frozen weight that a GPU holds in another precision than it is used in, which is cast whole.
+    cast: f64,
     /// For activations, when those of every layer are kept.
     keeping: f64,
     /// For activations, when each layer is run again.
@@ -43,13 +45,13 @@ impl<'a> Need<'a> {
             parameter.count() as f64
                 * (size(parameter.precision) + stepped * (1 + moments(settings)) + 4 * updates_kept) as f64
         };
-        // A gradient exists up to three times over while it is rounded and added to another, and a GPU casts a frozen
-        // weight whole.
-        let most = if place.device.is_gpu() { usize::MAX } else { place.pieces.weight };
+        // A gradient exists up to three times over while it is rounded and added to another.
+        let most = place.pieces.weight;
         let at_once = model.parameters.iter().map(|it| if it.trains { it.count() } else { it.count().min(most) });
         let passing = 2.0 * 4.0 * at_once.max().unwrap_or(0) as f64;
         let weights = model.trainable().map(each).sum::<f64>() + passing + OVERHEAD;
-        Self { model, place, weights, keeping: 0.0, recomputing: 0.0 }
+        let cast = model.parameters.iter().map(|it| resident::size_when_cast(it, settings.autocast)).max();
+        Self { model, place, weights, cast: cast.unwrap_or(0) as f64, keeping: 0.0, recomputing: 0.0 }
     }
 
     /// Makes room for this micro-batch.
@@ -89,7 +91,7 @@ impl<'a> Need<'a> {
         }
         // A part is left, since freed memory is not always reused. Running a layer again is faster than reading its
         // weights again, so those come first.
-        let spare = |activations: f64| 0.9 * limit - 1.25 * (self.weights + activations);
+        let spare = |activations: f64| 0.9 * limit - self.cast - 1.25 * (self.weights + activations);
         let frozen: f64 = self.model.parameters.iter().map(|parameter| resident::size(parameter) as f64).sum();
         let recomputes = spare(self.keeping) < frozen && self.recomputing < self.keeping;
         Ok(Budget { recomputes, for_frozen: spare(if recomputes { self.recomputing } else { self.keeping }) as u64 })

@@ -62,14 +62,21 @@ impl Places {
         run_of: impl Fn(&mut T) -> &mut Run,
     ) -> Result<T> {
         let mut in_place = |place: &Place| {
-            let mut result = work(place)?;
+            let mut result = loop {
+                match work(place) {
+                    Err(Error::Exhausted) if place.resident.give_way() => {}
+                    outcome => break outcome?,
+                }
+            };
             run_of(&mut result).device = place.device.to_string();
             Ok(result)
         };
         let (gpu, advice) = (&self.first.device, if self.fallback.is_some() { "" } else { ". Or use --device cpu" });
         let error =
             match self.failure.get().map_or_else(|| in_place(&self.first), |why| Err(Error::Device(why.clone()))) {
-                Err(Error::Memory(why)) if gpu.is_gpu() => Error::Memory(format!("on {gpu}, {why}{advice}")),
+                Err(why @ (Error::Memory(_) | Error::Exhausted)) if gpu.is_gpu() => {
+                    Error::Memory(format!("on {gpu}, {why}{advice}"))
+                }
                 Err(Error::Device(why)) if gpu.is_gpu() => {
                     Error::Device(format!("{gpu} could not run the step: {}{advice}", self.failure.get_or_init(|| why)))
                 }

@@ -26,9 +26,11 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(model: Model, settings: Settings) -> Self {
+        let trainable_dtype = model.trainable().next().map_or(Precision::F32, |parameter| parameter.precision);
         let setup = Setup {
+            in_effect: settings.describe(model.dtype(), trainable_dtype),
             dtype: model.dtype(),
-            trainable_dtype: model.trainable().next().map_or(Precision::F32, |parameter| parameter.precision),
+            trainable_dtype,
             has_adapter: model.has_adapter(),
             trains_everything: model.trainable().count() == model.parameters.len(),
             training_bytes: memory::training_bytes(&model, &settings),
@@ -106,7 +108,7 @@ impl Replay<'_> {
         }
 
         let run = Run {
-            settings: plan.setup.describe(),
+            settings: plan.setup.in_effect.clone(),
             steps: all_steps.iter().take(asked).cloned().collect(),
             loss_after: Number(loss_after),
             closest_to_overflow: trainer.watch.closest_to_overflow(),

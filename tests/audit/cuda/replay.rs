@@ -94,6 +94,14 @@ fn a_fix_that_outgrows_the_gpu_is_still_judged_under_auto() {
 }
 
 #[test]
+fn frozen_weights_make_way_when_memory_runs_out() {
+    let scratch = Scratch::new();
+    let wanted = scratch.on_gpu(LORA).report();
+    let late = format!("cuMemAllocAsync {} 2", scratch.driver_count("cuMemAllocAsync") - 50);
+    assert_eq!(scratch.with_driver(&format!("{LORA} --device cuda"), &[("FAIL", &late)]).report(), wanted);
+}
+
+#[test]
 fn older_cards_and_drivers_without_memory_pools_give_the_same_run() {
     let scratch = Scratch::new();
     let loss = |settings| {

@@ -100,9 +100,9 @@ pub trait Formula<const I: usize, const O: usize>: Copy + Sync + 'static {
         Unrounded::formula(self.program(), operands.map(Tensor::clone).into())
     }
 
-    /// Its results, none of which is a total, in float32.
-    fn exact(self, operands: [&Tensor; I]) -> Result<[Tensor; O]> {
-        let blank = |&fate| blank_result(fate, operands[0], Precision::F32).map(Some);
+    /// Its results, none of which is a total. Those of a row are float32 whatever `precision` is.
+    fn all(self, operands: [&Tensor; I], precision: Precision) -> Result<[Tensor; O]> {
+        let blank = |&fate| blank_result(fate, operands[0], precision).map(Some);
         let results = Self::FATES.iter().map(blank).collect::<Result<Vec<_>>>()?;
         run(&*self.program(), &operands.map(Tensor::clone), &results, false)?;
         Ok(std::array::from_fn(|at| results[at].clone().expect("each result is stored")))

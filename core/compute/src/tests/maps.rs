@@ -47,7 +47,7 @@ fn rows_and_totals_are_summed_and_the_same_each_time() {
         for [rows, width] in SIZES {
             let (x, xs) = wave(device, [rows, width], 1, F32);
             let largest = RowMaxima {}.of([&x]).exact().unwrap();
-            let [_, totals] = Exponentials {}.exact([&x, &largest]).unwrap();
+            let [_, totals] = Exponentials {}.all([&x, &largest], F32).unwrap();
             for ((row, largest), total) in xs.chunks(width).zip(largest.to_vec().unwrap()).zip(totals.to_vec().unwrap())
             {
                 assert_eq!(largest, row.iter().copied().fold(f32::MIN, f32::max));

@@ -204,7 +204,7 @@ impl Task<'_> {
             Error::Config(_) => return format!("{}: {error}. {CAPTURE}", model.config_path.display()),
             Error::Weights(_) => model.weights_path,
             Error::Data(_) => data,
-            Error::Adapter(_) | Error::Memory(_) | Error::Device(_) => &self.subject.label,
+            Error::Adapter(_) | Error::Memory(_) | Error::Exhausted | Error::Device(_) => &self.subject.label,
             Error::Setting(_) | Error::Read(_) => return error.to_string(),
         };
         format!("{}: {error}", path.display())

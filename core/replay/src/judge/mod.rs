@@ -42,16 +42,12 @@ pub struct Setup {
     /// What the model and its trainable weights are held in, whether that was set or is as they are stored.
     pub dtype: Precision,
     pub trainable_dtype: Precision,
+    /// The settings that are known to be in effect, as `--set` spells them.
+    pub in_effect: Assignments,
     pub has_adapter: bool,
     pub trains_everything: bool,
     /// What a trainer would hold for weights, gradients and optimizer state.
     pub training_bytes: u64,
-}
-
-impl Setup {
-    pub fn describe(&self) -> Assignments {
-        self.settings.describe(self.dtype, self.trainable_dtype)
-    }
 }
 
 pub struct Asked<'a, Plan> {

@@ -98,8 +98,7 @@ fn for_precision(setup: &Setup, &Fault { phase, step, .. }: &Fault) -> Vec<Assig
 
 /// The change without what it leaves as it is.
 fn trimmed(mut change: Assignments, setup: &Setup) -> Assignments {
-    let current = setup.describe();
-    change.0.retain(|(key, value)| current.get(key) != value);
+    change.0.retain(|(key, value)| setup.in_effect.get(key) != value);
     // Unless it was set apart, the dtype of a full fine-tune's trainable weights follows the model's.
     let follows = setup.trains_everything && setup.settings.trainable_dtype.is_none();
     if follows && change.get("trainable_dtype") == change.get("dtype") {

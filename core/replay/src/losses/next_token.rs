@@ -47,7 +47,7 @@ impl<'a> Likelihood<'a> {
     /// Takes in the logits of these positions.
     pub fn add(&self, positions: Range<usize>, logits: &Tensor) -> Result<()> {
         let (largest, targets) = (RowMaxima {}.of([logits]).exact()?, self.targets.narrow(0, positions.clone()));
-        let [total, picked] = Normaliser {}.exact([logits, &largest, &self.vocabulary, &targets])?;
+        let [total, picked] = Normaliser {}.all([logits, &largest, &self.vocabulary, &targets], Precision::F32)?;
         Ok(Tensor::join(&[largest, total, picked], 1)?.copy_to(&self.folded.narrow(0, positions))?)
     }
 

@@ -3,6 +3,7 @@
 use ckpt_audit_compute::Precision;
 use ckpt_audit_sdk::{Value, text};
 
+use super::HEAD;
 use super::lora::{LoraSettings, is_named};
 use super::names::Names;
 use super::quantized::{self, Quantizer};
@@ -81,21 +82,20 @@ impl<'a> Builder<'a> {
 
     /// `lm_head`, which when `tied` shares the embedding's weight unless peft has made a copy of either.
     pub fn head(&mut self, embedding: &Embedding, tied: bool) -> Result<Linear> {
-        const WEIGHT: &str = "lm_head.weight";
         let shape = &self.parameters[embedding.weight].shape;
         let (outputs, inputs) = (shape[0], shape[1]);
-        let has_copy = self.adapter.take(WEIGHT).map_err(Error::Adapter)?.is_some() && self.lora.has_config();
+        let has_copy = self.adapter.take(HEAD).map_err(Error::Adapter)?.is_some() && self.lora.has_config();
         if !tied || has_copy {
             return self.linear("lm_head", inputs, outputs, false);
         }
-        self.weights.take(WEIGHT).map_err(Error::Weights)?;
+        self.weights.take(HEAD).map_err(Error::Weights)?;
         let (mut weight, table) = (embedding.weight, format!("{}.weight", embedding.site));
-        if (self.lora.saves(WEIGHT) || self.lora.saves(&table))
+        if (self.lora.saves(HEAD) || self.lora.saves(&table))
             && !self.lora.keeps_ties()
             && let Some(original) = self.weights.take(&table).map_err(Error::Weights)?
         {
-            let trains = self.adapter.is_empty() && self.lora.saves(WEIGHT);
-            let copy = self.push_saved(WEIGHT, &[outputs, inputs], Kind::Matrix, original, self.dtype(trains), trains);
+            let trains = self.adapter.is_empty() && self.lora.saves(HEAD);
+            let copy = self.push_saved(HEAD, &[outputs, inputs], Kind::Matrix, original, self.dtype(trains), trains);
             weight = copy.map_err(Error::Weights)?;
         }
         self.adapt(Matrix { site: "lm_head".to_owned(), weight, bias: None, transposed: false }, inputs, outputs)

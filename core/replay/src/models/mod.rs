@@ -24,6 +24,9 @@ use crate::settings::Settings;
 use crate::tape::{Forward, Var};
 use crate::{Error, Result, Subject};
 
+/// The output layer's weight, where it is not tied to the embedding.
+pub const HEAD: &str = "lm_head.weight";
+
 type Build = fn(Config, &mut Builder) -> Result<Box<dyn Architecture>>;
 
 /// By `model_type`.

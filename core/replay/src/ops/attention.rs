@@ -1,10 +1,11 @@
 //! Attention with shared key heads, as transformers' eager code or as `scaled_dot_product_attention`.
 //!
-//! The two differ in rounding: eager code stores the scores in the model's dtype, where they can overflow.
+//! The two differ in rounding. Eager code stores every result in the model's dtype, so its scores can overflow. The
+//! fused kernels keep float32, and round only what goes into a product: the softmax's numerators, and its gradient.
 
 use std::ops::Range;
 
-use ckpt_audit_compute::formulas::{Exponentials, RowDots, Sum};
+use ckpt_audit_compute::formulas::{Exponentials, RowDots, Scale, Sum};
 use ckpt_audit_compute::{Formula, Precision, Program, Tensor, Unrounded, formula};
 
 use crate::Result;
@@ -45,8 +46,8 @@ formula! {
 
 formula! {
     /// A row whose scores are all at or below `floor` sees nothing, and gets 0.
-    Share { floor: f32 } (exponential, total, largest) -> [Each] {
-        [exponential / total * largest.exceeds(largest.constant(floor))]
+    Share { floor: f32 } (numerator, total, largest) -> [Each] {
+        [numerator / total * largest.exceeds(largest.constant(floor))]
     }
 }
 
@@ -75,8 +76,9 @@ struct Heads {
     positions: Tensor,
     mask: Mask,
     share: Share,
-    /// The dtype that the softmax's result is stored in.
-    weights: Precision,
+    is_eager: bool,
+    /// The dtype of the products' operands.
+    precision: Precision,
     parts: Vec<Part>,
 }
 
@@ -131,49 +133,65 @@ impl Part {
 }
 
 impl Heads {
-    /// A part's attention weights, as one matrix for each head. The watch sees the scores before they are scaled.
-    fn weights(&self, part: &Part, to: Precision, (watch, site): (&mut Watch, &str)) -> Result<Tensor> {
+    /// A part's softmax as its numerators, denominators and greatest scores, each one matrix for each head. The watch
+    /// sees the scores before they are scaled.
+    fn softmax(&self, part: &Part, numerators: Precision, (watch, site): (&mut Watch, &str)) -> Result<[Tensor; 3]> {
         let raw = part.rows_of(&self.queries)?.times(&part.of_keys(&self.keys).t());
         let raw = watch.store(site, Seen::Forward("scores"), raw, self.mask.scores)?;
-        let [masked, largest] = self.mask.exact([
-            &raw.reshape(&[part.heads.len(), self.queries.shape()[1], part.queries.len(), part.keys.len()])?,
+        let [heads, rows, keys] = raw.sizes();
+        let operands = [
+            &raw.reshape(&[heads, rows / part.queries.len(), part.queries.len(), keys])?,
             &part.of_keys(&self.attended).unsqueeze(1).unsqueeze(1),
             &self.positions.narrow(0, part.queries.clone()).unsqueeze(1),
             &self.positions.narrow(0, part.keys.clone()),
-        ])?;
-        let [exponentials, total] = Exponentials {}.exact([&masked, &largest])?;
-        Ok(self.share.of([&exponentials, &total, &largest]).rounded(to)?.reshape(raw.shape())?)
+        ];
+        let [masked, largest] = self.mask.all(operands, self.mask.masked)?;
+        let (masked, largest) = (masked.reshape(raw.shape())?, largest.reshape(&[heads, rows, 1])?);
+        let [numerators, total] = Exponentials {}.all([&masked, &largest], numerators)?;
+        Ok([numerators, total, largest])
     }
 
     /// In the shape of the queries.
     fn attend(&self, watch: &mut Watch, site: &str) -> Result<Tensor> {
         let (output, start) = (self.queries.device().blank(self.queries.shape(), Precision::F32)?, watch.mark());
         for part in &self.parts {
-            part.set_rows(
-                &output,
-                self.weights(part, self.weights, (watch, site))?.times(&part.of_keys(&self.values)),
-            )?;
+            let values = part.of_keys(&self.values);
+            let rows = if self.is_eager {
+                let softmax = self.softmax(part, Precision::F32, (watch, site))?;
+                self.share.of(softmax.each_ref()).rounded(self.precision)?.times(&values)
+            } else {
+                let [numerators, total, largest] = self.softmax(part, self.precision, (watch, site))?;
+                self.share.of([&numerators.times(&values).exact()?, &total, &largest])
+            };
+            part.set_rows(&output, rows)?;
         }
         watch.join_pieces(start, self.parts.len());
         Ok(output)
     }
 
-    /// The gradients of the queries, keys and values, given the output's in the shape of the queries.
-    fn differentiate(&self, gradient: &Tensor) -> Result<[Tensor; 3]> {
+    /// The gradients of the queries, keys and values, given the output's in the shape of the queries. Each comes with a
+    /// factor that is still to be applied.
+    fn differentiate(&self, gradient: &Tensor) -> Result<[(Tensor, f32); 3]> {
         let zeros = |like: &Tensor| like.device().zeros(like.shape(), Precision::F32);
         let [to_queries, to_keys, to_values] = [zeros(&self.queries)?, zeros(&self.keys)?, zeros(&self.values)?];
         let Mask { scale, scores, .. } = self.mask;
+        // Eager code scales the scores' gradient, and the fused kernels scale its products.
+        let (between, stored, scale, later) = match self.is_eager {
+            true => (self.precision, scores, scale, 1.0),
+            false => (Precision::F32, self.precision, 1.0, scale),
+        };
         for part in &self.parts {
-            let (weights, gradient) =
-                (self.weights(part, Precision::F32, (&mut Watch::blind(), ""))?, part.rows_of(gradient)?);
-            part.add_to_keys(&to_values, weights.rounded(self.weights)?.t().times(&gradient))?;
-            let to_weights = gradient.times(&part.of_keys(&self.values).t()).rounded(self.weights)?;
+            let softmax = self.softmax(part, Precision::F32, (&mut Watch::blind(), ""))?;
+            let (weights, gradient) = (self.share.of(softmax.each_ref()).exact()?, part.rows_of(gradient)?);
+            drop(softmax);
+            part.add_to_keys(&to_values, weights.rounded(self.precision)?.t().times(&gradient))?;
+            let to_weights = gradient.times(&part.of_keys(&self.values).t()).rounded(between)?;
             let mean = RowDots {}.of([&to_weights, &weights]).exact()?;
-            let to_scores = ScoreGradient { scale, scores }.of([&to_weights, &weights, &mean]).rounded(scores)?;
+            let to_scores = ScoreGradient { scale, scores }.of([&to_weights, &weights, &mean]).rounded(stored)?;
             part.set_rows(&to_queries, to_scores.times(&part.of_keys(&self.keys)))?;
             part.add_to_keys(&to_keys, to_scores.t().times(&part.rows_of(&self.queries)?))?;
         }
-        Ok([to_queries, to_keys, to_values])
+        Ok([(to_queries, later), (to_keys, later), (to_values, 1.0)])
     }
 }
 
@@ -211,7 +229,8 @@ impl Forward<'_> {
             positions: self.inputs.positions.clone(),
             mask: Mask { scale, scores, masked, hidden, ahead, behind },
             share: Share { floor },
-            weights: if eager { precision } else { Precision::F32 },
+            is_eager: eager,
+            precision,
             parts: Part::all(shape, skips, self.parameters.place.pieces.scores),
         };
 
@@ -221,8 +240,10 @@ impl Forward<'_> {
         let wanted = inputs.iter().any(|(slot, _)| slot.wants_gradient());
         self.output((site, "output"), output, precision, wanted, move |back, gradient| {
             let gradient = gradient.reshape(&[sequences, length, query_heads, size])?.transpose(1, 2);
-            for ((slot, shape), gradient) in inputs.into_iter().zip(heads.differentiate(&gradient.reshape(&shape)?)?) {
-                back.give(slot, gradient.reshape(&shape)?)?;
+            for ((slot, shape), (gradient, by)) in
+                inputs.into_iter().zip(heads.differentiate(&gradient.reshape(&shape)?)?)
+            {
+                back.give(slot, Scale { by }.of([&gradient.reshape(&shape)?]))?;
             }
             Ok(())
         })

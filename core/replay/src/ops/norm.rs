@@ -78,7 +78,7 @@ impl Forward<'_> {
         let wanted = slot.wants_gradient() || self.trains(weight) || bias.is_some_and(|bias| self.trains(bias));
         self.output((site, "output"), output, precision, wanted, move |back, gradient| {
             let over_tokens = |shares: &Tensor| shares.reshape(&[shares.count() / width, width])?.column_sums();
-            let [to_normalised, along] = ToNormalised { inner }.exact([&gradient, &x, &inverse_root, &gain])?;
+            let [to_normalised, along] = ToNormalised { inner }.all([&gradient, &x, &inverse_root, &gain], inner)?;
             let to_normalised = if bias.is_some() { centred(&to_normalised, share)? } else { to_normalised };
             back.give(slot, InputGradient { share }.of([&to_normalised, &x, &inverse_root, &along]))?;
             if back.trains(weight) {

@@ -13,6 +13,8 @@ use crate::{Assignments, Error, Result};
 /// Settings that each parameter group has its own value of.
 const OF_GROUP: [&str; 6] = ["lr", "eps", "betas", "weight_decay", "momentum", "fused"];
 const OF_STEP: [&str; 5] = ["dtype", "trainable_dtype", "master_weights", "optimizer", "max_grad_norm"];
+/// Together they have a limit, which is about rows that are not replayed here.
+const OF_BATCH: [&str; 2] = ["batch_size", "grad_accum"];
 /// Options of a group that change the update in a way that is not implemented.
 const REFUSED: [&str; 2] = ["amsgrad", "dampening"];
 
@@ -42,7 +44,6 @@ pub struct Plan {
     pub groups: Vec<GroupPlan>,
     /// For each weight, the dtype that the model holds it in.
     pub precisions: Vec<Precision>,
-    pub described: Assignments,
     pub is_as_recorded: bool,
     pub notes: Vec<String>,
     was_on_cpu: bool,
@@ -105,7 +106,6 @@ impl Plan {
         };
         let setup = setup(recorded, recipe, &groups, &precisions)?;
         let mut plan = Self {
-            described: describe(&setup, recipe),
             setup,
             groups,
             precisions,
@@ -169,7 +169,7 @@ fn setup(recorded: &Recorded, recipe: &Recipe, groups: &[GroupPlan], precisions:
     let mut known = recipe.clone();
     known.settings.retain(|setting| {
         let alone = Assignments(vec![(setting.key.clone(), setting.value.clone())]);
-        Settings::new(&alone.applied_to(&Recipe::default()), &[]).is_ok()
+        !OF_BATCH.contains(&setting.key.as_str()) && Settings::new(&alone.applied_to(&Recipe::default()), &[]).is_ok()
     });
     let mut settings = Settings::new(&known, &[])?;
     settings.lr = groups.iter().map(|group| group.settings.lr).fold(0.0, f64::max);
@@ -183,8 +183,10 @@ fn setup(recorded: &Recorded, recipe: &Recipe, groups: &[GroupPlan], precisions:
     let trained: f64 = recorded.weights.iter().zip(precisions).map(each).sum();
     let narrowest = precisions.iter().copied().min_by_key(|precision| precision.largest() as u128);
     let trainable_dtype = narrowest.unwrap_or(Precision::F32);
+    let dtype = settings.dtype.unwrap_or(trainable_dtype);
     Ok(Setup {
-        dtype: settings.dtype.unwrap_or(trainable_dtype),
+        in_effect: with_recorded(settings.describe(dtype, trainable_dtype), recipe),
+        dtype,
         trainable_dtype,
         has_adapter: recorded.recipe.get("trainable_dtype").is_some(),
         trains_everything: recorded.frozen.0 == 0,
@@ -194,8 +196,7 @@ fn setup(recorded: &Recorded, recipe: &Recipe, groups: &[GroupPlan], precisions:
 }
 
 /// The optimizer's settings as they took effect, and the others as they were recorded.
-fn describe(setup: &Setup, recipe: &Recipe) -> Assignments {
-    let mut described = setup.describe();
+fn with_recorded(mut described: Assignments, recipe: &Recipe) -> Assignments {
     described.0.retain(|(key, _)| is_replayed(key));
     let others = recipe.settings.iter().filter(|setting| !is_replayed(&setting.key));
     described.0.extend(others.map(|setting| (setting.key.clone(), setting.value.clone())));

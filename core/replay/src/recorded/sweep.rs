@@ -106,7 +106,7 @@ impl Sweep<'_> {
             ..Step::default()
         }];
         let run = Run {
-            settings: plan.described.clone(),
+            settings: plan.setup.in_effect.clone(),
             steps: steps.clone(),
             first_non_finite: fault,
             training_bytes: plan.setup.training_bytes,

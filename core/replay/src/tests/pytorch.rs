@@ -118,6 +118,7 @@ matches_pytorch! {
     uie lora_tied_embedding lora_nf4 lora_fp4 lora_int8
     lora lora_gpt2 sgd adam_accumulated step_reduction dpo kto kto_pair
     float16 float16_fused float16_master float16_sgd float16_gpt2 bfloat16 autocast
+    float16_sdpa bfloat16_sdpa
 }
 
 #[test]
