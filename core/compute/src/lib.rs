@@ -21,6 +21,7 @@ mod tensor;
 mod tests;
 mod unrounded;
 
+pub use cpu::threads;
 pub use device::{Device, Values};
 pub use error::{Error, Result};
 pub use formula::{Fate, Formula, Library, Program, Real};

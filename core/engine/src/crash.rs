@@ -29,7 +29,7 @@ const DONE: u8 = b'D';
 /// Runs `job` and gives its exit code, or says which plugin kept it from finishing. As it may fork, it must be called
 /// before any thread starts.
 pub fn supervise(sources: &PluginSources, job: impl FnOnce() -> u8) -> Result<u8, String> {
-    crate::threads::settle_count();
+    ckpt_audit_compute::threads::settle_count();
     // The job reports a folder that cannot be listed, if it needs plugins at all.
     let libraries = sources.libraries().unwrap_or_default();
     if libraries.is_empty() {

@@ -24,7 +24,6 @@ mod self_test;
 mod single;
 mod subject;
 mod supplier;
-mod threads;
 mod timeline;
 
 pub use catalogue::{Catalogue, OptionEntry, PluginEntry, RuleEntry};

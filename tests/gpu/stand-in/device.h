@@ -63,8 +63,8 @@ template <class... Parameters> bool add_kernel(const char *name, void (*kernel)(
 #define STAND_IN_KERNEL(name) static const bool name##_is_added = stand_in::add_kernel(#name, name)
 
 #define STAND_IN
-#define KERNEL(name, Arguments, ...) \
-    static void name(Arguments);     \
+#define KERNEL(name, Arguments, ...)                                                    \
+    static void name(Arguments);                                                        \
     static const bool name##_is_added = stand_in::add_kernel(#name, name, __VA_ARGS__); \
     static void name(const Arguments job)
 

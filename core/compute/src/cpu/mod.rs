@@ -6,6 +6,7 @@ mod fused;
 mod lanes;
 mod memory;
 mod span;
+pub mod threads;
 
 use std::cell::{Ref, RefCell, RefMut};
 use std::rc::Rc;

@@ -90,7 +90,7 @@ pub fn replay(
     plugins: &Plugins,
     progress: &dyn Progress,
 ) -> Result<Replayed, String> {
-    crate::threads::join_the_pool();
+    ckpt_audit_compute::threads::join_the_pool();
     // A driver takes about a second to start, which the static checks hide.
     let (checked, gpu) = request.device.beside_opening(|| {
         let mut auditor = Auditor::new(request, plugins, progress)?;

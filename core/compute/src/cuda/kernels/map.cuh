@@ -26,9 +26,9 @@ enum Fate { EACH, ROW_SUM, ROW_MAX, TOTAL };
 
 typedef Floats<LANES> Lanes;
 
-// The operations of `Real`. The intrinsics are never contracted into a fused multiply-add, so each rounds as on the CPU.
-#define EACH_LANE(value)                                    \
-    Lanes result;                                           \
+// The operations of `Real`. The intrinsics never become a fused multiply-add, so each rounds as on the CPU.
+#define EACH_LANE(value)                                         \
+    Lanes result;                                                \
     UNROLL for (int i = 0; i < LANES; i++) result.of[i] = value; \
     return result
 
@@ -81,6 +81,9 @@ template <class T> INLINE T over_warp(Fate fate, T value) {
     return value;
 }
 
+INLINE Index this_warp() { return (Index(blockIdx.x) * blockDim.x + threadIdx.x) / WARP; }
+INLINE Index all_warps() { return Index(gridDim.x) * blockDim.x / WARP; }
+
 INLINE Index row_of(const View &view, const Index (&place)[3]) {
     return view.address + place[0] * view.strides[0] + place[1] * view.strides[1] + place[2] * view.strides[2];
 }
@@ -88,7 +91,7 @@ INLINE Index row_of(const View &view, const Index (&place)[3]) {
 // A formula has OPERANDS, RESULTS, of which the first KEPT are tensors and the rest totals, `fate` and `apply`.
 template <class Formula> INLINE void map(const MapArguments &job) {
     const int OPERANDS = Formula::OPERANDS, RESULTS = Formula::RESULTS, KEPT = Formula::KEPT;
-    const Index warp = (Index(blockIdx.x) * blockDim.x + threadIdx.x) / WARP, warps = Index(gridDim.x) * blockDim.x / WARP;
+    const Index warp = this_warp(), warps = all_warps();
     const Index width = job.sizes[3], spans = (width + job.span - 1) / job.span;
     const Index items = job.sizes[0] * job.sizes[1] * job.sizes[2] * spans;
     Measure measure;

@@ -31,7 +31,8 @@ struct Work {
 
 INLINE Work work_of_block(const ProductArguments &job, unsigned tile_columns) {
     // The host keeps the number of blocks under 2^31.
-    const unsigned down = (job.rows + TILE_ROWS - 1) / TILE_ROWS, across = (job.columns + tile_columns - 1) / tile_columns;
+    const unsigned down = (job.rows + TILE_ROWS - 1) / TILE_ROWS;
+    const unsigned across = (job.columns + tile_columns - 1) / tile_columns;
     const unsigned tile = blockIdx.x % (down * across), matrix = blockIdx.x / (down * across);
     const unsigned top = tile / across / BAND * BAND, height = down - top < BAND ? down - top : BAND;
     const unsigned in_band = tile - top * across;
@@ -55,5 +56,6 @@ INLINE void store_row(const Floats<N> &sums, int row, const Work &work, const Ma
     const int count = row < work.rows ? of_this_lane<N>(work.columns) : 0;
     const Bits<N> stored = sums.narrowed(result.precision);
     measure.see(sums, stored, count, result.precision);
-    store(stored, work.result + row * result.outer + lane() * result.inner, WARP * result.inner, count, result.precision);
+    const Index first = work.result + row * result.outer + lane() * result.inner;
+    store(stored, first, WARP * result.inner, count, result.precision);
 }

@@ -27,9 +27,8 @@ struct RowsArguments {
 
 // Gather, and scatter-add with its indices sorted by the host. One warp a row of the result.
 KERNEL(add_rows, RowsArguments, MAP_THREADS) {
-    const Index warp = (Index(blockIdx.x) * blockDim.x + threadIdx.x) / WARP, warps = Index(gridDim.x) * blockDim.x / WARP;
     const Index from_size = job.source_precision == F32 ? 4 : 2, to_size = job.result_precision == F32 ? 4 : 2;
-    ROLLED for (Index row = warp; row < job.rows; row += warps) {
+    ROLLED for (Index row = this_warp(); row < job.rows; row += all_warps()) {
         const Index first = in_memory<Index>(job.starts + row * sizeof(Index));
         const Index end = in_memory<Index>(job.starts + (row + 1) * sizeof(Index));
         ROLLED for (Index start = 0; first < end && start < job.width; start += LANES * WARP) {

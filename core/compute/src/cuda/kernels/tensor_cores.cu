@@ -56,7 +56,8 @@ template <bool ALONG_DEPTH> struct Lines {
     static INLINE int place(int side, int deep) { return ALONG_DEPTH ? side * PITCH + deep : deep * PITCH + side; }
 
     // What lies beyond `sides` and `depth` is 0, and is not read.
-    template <class Half> static INLINE void fetch(Half *tile, const Matrix &matrix, Index first, int sides, int depth) {
+    template <class Half>
+    static INLINE void fetch(Half *tile, const Matrix &matrix, Index first, int sides, int depth) {
         const int APART = THREADS / (LENGTH / CHUNK);
         const int line = threadIdx.x / (LENGTH / CHUNK), along = threadIdx.x % (LENGTH / CHUNK) * CHUNK;
         const int lines = ALONG_DEPTH ? sides : depth, left = (ALONG_DEPTH ? depth : sides) - along;
@@ -64,13 +65,16 @@ template <bool ALONG_DEPTH> struct Lines {
         const Index stride = ALONG_DEPTH ? matrix.outer : matrix.inner, from = first + line * stride + 2 * along;
         UNROLL for (int more = 0; more < COUNT; more += APART) {
             const bool is_there = line + more < lines && bytes > 0;
-            copy_later(tile + (line + more) * PITCH + along, is_there ? from + more * stride : first, is_there ? bytes : 0);
+            Half *const to = tile + (line + more) * PITCH + along;
+            copy_later(to, is_there ? from + more * stride : first, is_there ? bytes : 0);
         }
     }
 };
 
 template <bool IS_ROW_MAJOR> struct Order { typedef wmma::row_major Is; };
 template <> struct Order<false> { typedef wmma::col_major Is; };
+template <class Side, class Half, bool IS_ROW_MAJOR>
+using Operand = wmma::fragment<Side, FRAGMENT, FRAGMENT, FRAGMENT, Half, typename Order<IS_ROW_MAJOR>::Is>;
 
 template <class Half, bool LEFT_ALONG_DEPTH, bool RIGHT_ALONG_DEPTH> INLINE void multiply(const ProductArguments &job) {
     typedef Lines<LEFT_ALONG_DEPTH> Left;
@@ -100,8 +104,8 @@ template <class Half, bool LEFT_ALONG_DEPTH, bool RIGHT_ALONG_DEPTH> INLINE void
 
         const Half *const stage = stages + (turn + 1) % STAGES * 2 * OPERAND;
         UNROLL for (int deep = 0; deep < DEPTH; deep += FRAGMENT) {
-            wmma::fragment<wmma::matrix_a, FRAGMENT, FRAGMENT, FRAGMENT, Half, typename Order<LEFT_ALONG_DEPTH>::Is> left[FRAGMENTS];
-            wmma::fragment<wmma::matrix_b, FRAGMENT, FRAGMENT, FRAGMENT, Half, typename Order<!RIGHT_ALONG_DEPTH>::Is> right[FRAGMENTS];
+            Operand<wmma::matrix_a, Half, LEFT_ALONG_DEPTH> left[FRAGMENTS];
+            Operand<wmma::matrix_b, Half, !RIGHT_ALONG_DEPTH> right[FRAGMENTS];
             UNROLL for (int i = 0; i < FRAGMENTS; i++) {
                 load_shared(left[i], stage + Left::place(top + i * FRAGMENT, deep), Left::PITCH);
                 load_shared(right[i], stage + OPERAND + Right::place(edge + i * FRAGMENT, deep), Right::PITCH);

@@ -29,7 +29,8 @@ template <int SIDE> struct Fetcher {
 
     // What lies beyond the operand is 0.
     INLINE void load(const Matrix &matrix, int depth) {
-        const int of_depth = deep >= depth ? 0 : is_along_depth ? N : (depth - deep + THREADS / SIDE - 1) / (THREADS / SIDE);
+        const int APART = THREADS / SIDE;
+        const int of_depth = deep >= depth ? 0 : is_along_depth ? N : (depth - deep + APART - 1) / APART;
         bits.load(address, step, of_depth < of_side ? of_depth : of_side, matrix.precision);
         address += DEPTH * matrix.inner;
     }
@@ -69,7 +70,8 @@ template <int N> INLINE void multiply(const ProductArguments &job) {
                 const float4 four = lefts[turn][(deep * (TILE_ROWS + PADDING) + top + row) / 4];
                 const float down[4] = {four.x, four.y, four.z, four.w};
                 UNROLL for (int j = 0; j < 4; j++) {
-                    UNROLL for (int i = 0; i < N; i++) sums[row + j].of[i] = fmaf(down[j], across[i], sums[row + j].of[i]);
+                    Floats<N> &sum = sums[row + j];
+                    UNROLL for (int i = 0; i < N; i++) sum.of[i] = fmaf(down[j], across[i], sum.of[i]);
                 }
             }
         }
