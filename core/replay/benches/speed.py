@@ -10,7 +10,7 @@ from pathlib import Path
 
 from measure import Measured, measure, replay, write_rows
 
-ROUNDS = 3
+ROUNDS = 7
 STEPS = 3
 
 
