@@ -10,6 +10,7 @@ use crate::losses::{next_token, span};
 use crate::models::Architecture;
 use crate::ops::Inputs;
 use crate::parameters::Parameters;
+use crate::places::split;
 use crate::settings::Settings;
 use crate::tape::{Backward, Forward, Gradients, Slot, Tape, Var};
 use crate::watch::{Seen, Watch};
@@ -90,7 +91,7 @@ impl Network<'_> {
         let count = tokens.ids.len();
         let at_once =
             if tokens.marks.is_some() { count } else { (self.parameters.place.pieces.logits / vocabulary).max(1) };
-        let pieces: Vec<_> = (0..count).step_by(at_once).map(|first| first..count.min(first + at_once)).collect();
+        let pieces: Vec<_> = split(count, at_once).collect();
         if let Some(marks) = &tokens.marks {
             let (tape, logits) = self.logits(&input, 0..count, inputs, watch)?;
             let (likelihood, sums) = span::Likelihood::of(&logits, marks, tokens.length)?;

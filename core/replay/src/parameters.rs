@@ -7,7 +7,7 @@ use ckpt_audit_compute::formulas::Same;
 use ckpt_audit_compute::{Device, Formula, Precision, Tensor, Values};
 use rayon::prelude::*;
 
-use crate::places::Place;
+use crate::places::{Place, split};
 use crate::watch::peaks;
 use crate::{Error, Quantization, Result, SavedState, Source, Stored};
 
@@ -137,7 +137,7 @@ impl<'a> Parameters<'a> {
         let parameter = &self.list[id];
         let (rows, is_whole) = (parameter.shape[0], parameter.trains || self.place.resident.has_room_for(parameter));
         let step = if is_whole { rows } else { (self.place.pieces.weight / (parameter.count() / rows)).max(1) };
-        (0..rows).step_by(step).map(|start| start..rows.min(start + step)).collect()
+        split(rows, step).collect()
     }
 
     /// Whether every value is finite when cast to `precision`.

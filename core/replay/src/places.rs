@@ -1,6 +1,7 @@
 //! Where runs compute, and what happens to one that its GPU cannot do.
 
 use std::cell::OnceCell;
+use std::ops::Range;
 
 use ckpt_audit_compute::Device;
 
@@ -15,6 +16,11 @@ pub struct Pieces {
     /// Of attention scores. None is kept: the backward pass computes them again.
     pub scores: usize,
     pub logits: usize,
+}
+
+/// `0..count` in ranges of `most`, and then what is left.
+pub fn split(count: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..count).step_by(most).map(move |first| first..count.min(first + most))
 }
 
 pub struct Place {

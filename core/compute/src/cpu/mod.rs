@@ -57,11 +57,13 @@ fn values_mut(tensor: &Tensor) -> RefMut<'_, [f32]> {
 
 /// Rounds and measures values that were written as float32.
 fn finish(tensor: &Tensor, is_rounded: bool, measures: bool) -> Result<Answer> {
-    match is_rounded && !measures {
-        true => Ok(answered(Figures::default())),
-        false if is_rounded => Ok(tensor.measure()?.answer),
-        false => Ok(Same {}.of([tensor]).measure_into(tensor)?.answer),
+    match (is_rounded, measures) {
+        (true, true) => return Ok(tensor.measure()?.answer),
+        (false, true) => return Ok(Same {}.of([tensor]).measure_into(tensor)?.answer),
+        (false, false) => Same {}.of([tensor]).round_into(tensor)?,
+        (true, false) => {}
     }
+    Ok(answered(Figures::default()))
 }
 
 impl Backend for Cpu {

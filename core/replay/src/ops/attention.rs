@@ -9,6 +9,7 @@ use ckpt_audit_compute::formulas::{Exponentials, RowDots, Scale, Sum};
 use ckpt_audit_compute::{Formula, Precision, Program, Tensor, Unrounded, formula};
 
 use crate::Result;
+use crate::places::split;
 use crate::tape::{Forward, Var};
 use crate::watch::{Seen, Watch};
 
@@ -94,14 +95,17 @@ impl Part {
     fn all([heads, group, length, _]: [usize; 4], skips: Sees, most: usize) -> Vec<Self> {
         let at_once = (most / (group * length)).clamp(1, QUERIES_AT_ONCE.min(length));
         let mut parts = Vec::new();
-        for queries in (0..length).step_by(at_once).map(|first| first..length.min(first + at_once)) {
+        for queries in split(length, at_once) {
             let keys = match skips {
                 Sees::Past(window) => (queries.start + 1).saturating_sub(window.unwrap_or(length))..queries.end,
                 Sees::Everything => 0..length,
             };
             let together = (most / (group * queries.len() * keys.len())).max(1);
-            let heads = (0..heads).step_by(together).map(|first| first..heads.min(first + together));
-            parts.extend(heads.map(|heads| Self { heads, queries: queries.clone(), keys: keys.clone() }));
+            parts.extend(split(heads, together).map(|heads| Self {
+                heads,
+                queries: queries.clone(),
+                keys: keys.clone(),
+            }));
         }
         parts
     }
