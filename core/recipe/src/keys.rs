@@ -220,6 +220,10 @@ impl Reader<'_> {
         let specific = look_up(ANYWHERE, &entry.name);
         if let Some(key) = specific.or(look_up(IN_TRAINING, &entry.name).filter(|_| in_training && !is_theirs)) {
             self.read_as(entry, key, specific.is_some() && in_training);
+        } else {
+            let name = entry.sections.iter().chain([&entry.name]).cloned().collect::<Vec<_>>().join(".");
+            let unused = setting(&name, entry.node.value.clone(), self.source, &self.place(entry), &entry.spelling);
+            self.found.layer.unused.push(unused);
         }
     }
 

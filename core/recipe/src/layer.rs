@@ -11,6 +11,8 @@ pub(crate) struct Layer {
     pub settings: BTreeMap<String, Setting>,
     pub frameworks: BTreeSet<Framework>,
     pub unread: Vec<String>,
+    /// The entries that no setting was read from, each under its dotted name in lower case.
+    pub unused: Vec<Setting>,
 }
 
 pub(crate) fn setting(key: &str, value: impl Into<Value>, source: Source, place: &str, spelling: &str) -> Setting {
@@ -59,5 +61,6 @@ impl Layer {
         self.settings.append(&mut upper.settings);
         self.frameworks.append(&mut upper.frameworks);
         self.unread.append(&mut upper.unread);
+        self.unused.append(&mut upper.unused);
     }
 }

@@ -40,12 +40,13 @@ const OPTIMIZERS: &[&str] = &[
     "rmsprop",
 ];
 
-const VOCABULARY: [(&str, Kind); 35] = [
+const VOCABULARY: [(&str, Kind); 37] = [
     ("dtype", Kind::FloatDtype),
     ("trainable_dtype", Kind::FloatDtype),
     ("autocast", Kind::Autocast),
     ("loss_scale", Kind::LossScale),
     ("master_weights", Kind::Flag),
+    ("master_dtype", Kind::FloatDtype),
     ("quantize", Kind::Word(&["none", "int8", "nf4", "fp4"])),
     ("optimizer", Kind::Optimizer),
     ("fused", Kind::Flag),
@@ -73,6 +74,7 @@ const VOCABULARY: [(&str, Kind); 35] = [
     ("label_column", Kind::Column),
     ("lora_r", Kind::Count),
     ("lora_alpha", Kind::Number),
+    ("lora_rslora", Kind::Flag),
     ("lora_targets", Kind::Names),
     ("modules_to_save", Kind::Names),
     ("framework", Kind::Word(crate::frameworks::NAMES)),

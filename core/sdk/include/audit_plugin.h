@@ -23,7 +23,7 @@ extern "C" {
 #endif
 
 #define AUDIT_ABI_MAJOR 1
-#define AUDIT_ABI_MINOR 0
+#define AUDIT_ABI_MINOR 1
 
 /* Stands for "none" in a field that holds an index, a position or a token id. */
 #define AUDIT_NONE (-1)
@@ -298,6 +298,11 @@ typedef struct AuditRun {
     void (*inapplicable)(void *context, AuditText rule, AuditText reason);
     /* Says why check is about to return a failure. */
     void (*fail)(void *context, AuditText reason);
+
+    /* Since 1.1 */
+    /* Settings that only running a config would give; value is the text as written. Skip a rule that needs one. */
+    const AuditSetting *const *unresolved;
+    size_t unresolved_count;
 } AuditRun;
 
 /* A threshold or switch that users set in audit.toml. The name "severity" is taken. */

@@ -1,4 +1,4 @@
-use crate::{File, Observation, Rule, Tensor, Value};
+use crate::{File, Observation, Recipe, Rule, Tensor, Value};
 
 coded_enum! {
     /// How bad a finding is.
@@ -124,6 +124,17 @@ impl Report {
     /// Says that a rule applies but could not be checked, as for a missing `--base`. The report shows it.
     pub fn skip(&mut self, rule: &Rule, reason: impl Into<String>) {
         self.skipped.push((rule.name.to_owned(), reason.into()));
+    }
+
+    /// Whether a rule can be checked. If one of the `keys` that it needs is [unresolved](Recipe::unresolved), the rule
+    /// is [skipped](Self::skip).
+    pub fn needs(&mut self, rule: &Rule, recipe: &Recipe, keys: &[&str]) -> bool {
+        let Some(setting) = recipe.unresolved.iter().find(|setting| keys.contains(&setting.key.as_str())) else {
+            return true;
+        };
+        let (key, place) = (&setting.key, setting.cite());
+        self.skip(rule, format!("{key} is only known when the run starts ({place}); give it with --set {key}=VALUE"));
+        false
     }
 
     /// Says that none of the plugin's rules could be checked.

@@ -53,6 +53,8 @@ pub struct Recipe {
     pub training: bool,
     /// Every setting that was given or has a default.
     pub settings: Vec<Setting>,
+    /// The settings that only running a config would give, such as `$DTYPE`. Each value is the text as written.
+    pub unresolved: Vec<Setting>,
 }
 
 impl Recipe {

@@ -60,11 +60,15 @@ unsafe fn nested_value(raw: &AuditValue, depth: usize) -> Value {
 }
 
 pub unsafe fn tables(run: &AuditRun) -> Tables {
-    let settings = each(run.settings, run.setting_count).map(|raw| setting(&raw)).collect();
+    let settings = |list, count| each(list, count).map(|raw| setting(&raw)).collect();
     Tables {
         files: each(run.files, run.file_count).enumerate().map(|(index, raw)| file(index, &raw)).collect(),
         tensors: each(run.tensors, run.tensor_count).enumerate().map(|(index, raw)| tensor(index, &raw)).collect(),
-        recipe: Recipe { training: run.training != 0, settings },
+        recipe: Recipe {
+            training: run.training != 0,
+            settings: settings(run.settings, run.setting_count),
+            unresolved: settings(run.unresolved, run.unresolved_count),
+        },
         data: (!run.data.is_null()).then(|| data(&sized(run.data))),
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 pub const ABI_MAJOR: u32 = 1;
-pub const ABI_MINOR: u32 = 0;
+pub const ABI_MINOR: u32 = 1;
 pub const NONE: i64 = -1;
 
 macro_rules! codes {
@@ -99,6 +99,7 @@ c_structs! {
         skip: Option<unsafe extern "C" fn(*mut c_void, AuditText, AuditText)>,
         inapplicable: Option<unsafe extern "C" fn(*mut c_void, AuditText, AuditText)>,
         fail: Option<unsafe extern "C" fn(*mut c_void, AuditText)>,
+        unresolved: *const *const AuditSetting, unresolved_count: usize,
     }
     AuditOption { size: usize, name: AuditText, summary: AuditText, default_value: AuditValue }
     AuditRule {

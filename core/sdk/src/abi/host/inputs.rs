@@ -10,6 +10,7 @@ impl<'a> Arena<'a> {
     pub fn run(&mut self, tables: &'a Tables) -> AuditRun {
         let files = tables.files.iter().map(|file| self.file(file)).collect();
         let settings = tables.recipe.settings.iter().map(|setting| self.setting(setting)).collect();
+        let unresolved = tables.recipe.unresolved.iter().map(|setting| self.setting(setting)).collect();
         let all_stats = self.array(tables.tensors.iter().map(|t| stats(t.stats.unwrap_or_default())).collect());
         let tensors = tables.tensors.iter().enumerate().map(|(at, t)| self.tensor(t, all_stats.wrapping_add(at)));
         let tensors = tensors.collect();
@@ -25,6 +26,8 @@ impl<'a> Arena<'a> {
             setting_count: tables.recipe.settings.len(),
             training: tables.recipe.training.into(),
             data: tables.data.as_ref().map_or(std::ptr::null(), |given| self.array(vec![data(given)])),
+            unresolved: self.pointers(unresolved),
+            unresolved_count: tables.recipe.unresolved.len(),
             ..AuditRun::default()
         }
     }
