@@ -1,0 +1,1 @@
+//! What each framework does by default, and what its switches mean.

@@ -1,0 +1,1 @@
+//! Rows and credentials stay out of what is shared.

@@ -1,0 +1,1 @@
+//! Saves and adapters against what their configs describe.

@@ -1,0 +1,1 @@
+//! What replay refuses, lists or assumes.

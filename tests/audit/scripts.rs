@@ -1,0 +1,1 @@
+//! Which settings of a launch script or config count.

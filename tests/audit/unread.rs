@@ -1,0 +1,1 @@
+//! Exit 0 means that everything was read.
