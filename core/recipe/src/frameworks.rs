@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use ckpt_audit_formats::Checkpoint;
-use ckpt_audit_sdk::{Setting, Source, Value};
+use ckpt_audit_sdk::{Recipe, Setting, Source, Value};
 
 use crate::KEYS;
 use crate::layer::{Layer, setting};
@@ -163,8 +163,8 @@ fn chosen(layer: &Layer) -> Option<Framework> {
     layer.value("framework").as_str().and_then(Framework::named).or(layer.frameworks.last().copied())
 }
 
-/// Turns layered settings into a recipe's.
-pub(crate) fn resolve(mut layer: Layer, is_training: bool, has_adapter: bool) -> Vec<Setting> {
+/// Turns layered settings into a recipe.
+pub(crate) fn resolve(mut layer: Layer, is_training: bool, has_adapter: bool) -> Recipe {
     let framework = chosen(&layer);
     let by_framework = setting("", true, Source::Framework, framework.map_or("", Framework::name), "");
     let by_default = setting("", true, Source::Default, "", "");
@@ -222,7 +222,11 @@ pub(crate) fn resolve(mut layer: Layer, is_training: bool, has_adapter: bool) ->
             layer.imply(&by_default, "eps", 1e-8);
         }
     }
-    KEYS.iter().filter_map(|key| layer.settings.remove(*key)).filter(|setting| !setting.value.is_null()).collect()
+    let mut recipe = Recipe::default();
+    recipe.training = is_training;
+    recipe.settings =
+        KEYS.iter().filter_map(|key| layer.settings.remove(*key)).filter(|setting| !setting.value.is_null()).collect();
+    recipe
 }
 
 /// `fp16` and `bf16` mean autocast to most frameworks, and half weights with float32 masters to DeepSpeed.

@@ -40,10 +40,7 @@ impl Given {
         frameworks::assume_loading(&mut layer, &self.layer);
         frameworks::recognise_model(&mut layer, files);
         layer.cover_with(self.layer.clone());
-        let mut recipe = Recipe::default();
-        recipe.training = is_training || !self.layer.is_empty();
-        recipe.settings = frameworks::resolve(layer, recipe.training, has_adapter);
-        recipe
+        frameworks::resolve(layer, is_training || !self.layer.is_empty(), has_adapter)
     }
 }
 
