@@ -23,6 +23,7 @@ mod ranks;
 mod roles;
 mod safetensors;
 pub mod shards;
+pub mod shell;
 mod sniff;
 pub mod text;
 mod torch;
