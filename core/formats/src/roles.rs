@@ -1,42 +1,21 @@
 //! What each tensor is for, from the structure around it and from the names that libraries use.
 
-use std::collections::HashMap;
+mod optimizer;
 
 use ckpt_audit_sdk::{Dtype, Role, Value};
 
 use crate::{Checkpoint, StoredTensor, quantized};
+pub use optimizer::{SavedOptimizer, saved_optimizers};
 
 const BOOKKEEPING: &[&str] = &[
     "loss", "losses", "best", "score", "scores", "metric", "metrics", "acc", "accuracy", "ppl", "rng", "step", "epoch",
     "lr", "min", "max",
 ];
 
-/// The `state_dict()` of a PyTorch optimizer, somewhere in a metadata tree.
-pub struct SavedOptimizer<'a> {
-    pub path: String,
-    pub groups: &'a [Value],
-    /// For each group, the state of each of its parameters; `Null` where none was created yet.
-    pub states: Vec<Vec<&'a Value>>,
-}
-
-pub fn saved_optimizers(metadata: &Value) -> Vec<SavedOptimizer<'_>> {
-    let mut found = Vec::new();
-    metadata.walk(&mut |path, node| {
-        let (Value::List(groups), Value::Map(state)) = (node.get("param_groups"), node.get("state")) else { return };
-        // Keys are positions today, and were addresses before PyTorch 1.6.
-        let mut by_key: HashMap<_, _> = state.iter().map(|(key, state)| (key.as_str(), state)).collect();
-        // Each state is given out once, or a file could list one large state a million times.
-        let mut state_of = |param: &Value| by_key.remove(param.to_string().as_str()).unwrap_or(&Value::Null);
-        let states =
-            groups.iter().map(|group| group.get("params").items().iter().map(&mut state_of).collect()).collect();
-        found.push(SavedOptimizer { path: path.to_owned(), groups, states });
-    });
-    found
-}
-
 pub(crate) fn assign(checkpoint: &mut Checkpoint) {
     let file_name = checkpoint.name();
     let Checkpoint { metadata, tensors, .. } = checkpoint;
+    optimizer::label(metadata);
     for optimizer in saved_optimizers(metadata) {
         for (position, state) in optimizer.states.iter().flatten().enumerate() {
             state.walk(&mut |_, node| {

@@ -1,39 +1,47 @@
 use std::ops::Range;
 
-use ckpt_audit_sdk::{File, Finding, Report, Result, Rule, Run, Source, Value};
+use ckpt_audit_sdk::{Finding, Report, Result, Rule, Run, Source, Value};
+
+use crate::optimizers::{self, Optimizer, needs_eps};
 
 pub const RULE: Rule = Rule::new(
     "bad-hyperparameter",
     "A non-finite or impossible lr, eps, beta or weight decay",
     "Optimizers check their arguments when they are built, and never again: a scheduler can write NaN or a \
      negative rate into a parameter group, and load_state_dict takes whatever was saved.\n\n\
-     The rate, the momentum and the weight decay must be finite and not negative, eps must be above 0 for Adam, \
-     and each beta must be at least 0 and below 1. Anything else, saved or given in the recipe, is an error. A \
-     saved rate of 0 is healthy.\n\n\
+     The rate, the momentum and the weight decay must be finite and not negative, eps must be above 0 for Adam and \
+     its relatives, and each beta must be at least 0 and below 1. Anything else, saved or given in the recipe, is an error. A \
+     saved rate of 0 is healthy, and so is the eps of 0 that bitsandbytes saves for Lion and SGD.\n\n\
      Correct the value, and check the scheduler's step counts.",
 );
 
 /// A cosine schedule can end a rounding error below zero.
 const ROUNDING: f64 = 1e-12;
+const GIVEN: [&str; 5] = ["lr", "eps", "betas", "weight_decay", "momentum"];
 
 pub fn check(run: &Run, report: &mut Report) -> Result<()> {
     let mut has_groups = false;
     for file in run.files() {
-        let groups = groups(file);
-        has_groups |= !groups.is_empty();
-        let first = groups.into_iter().find_map(|(index, group)| {
-            group.entries().iter().find_map(|(key, value)| Some((index, fault(run, key, value, group.has("betas"))?)))
-        });
-        if let Some((group, (key, value, needs))) = first {
-            let message = format!("parameter group {group} has {key} = {}, which must be {needs}", Value::from(value));
+        let optimizers = optimizers::in_file(file);
+        has_groups |= !optimizers.is_empty();
+        for optimizer in &optimizers {
+            let Some((group, (key, value, needs))) = first_fault(run, optimizer) else { continue };
+            let of = if optimizers.len() > 1 { format!(" of {}", optimizer.path) } else { String::new() };
+            let message =
+                format!("parameter group {group}{of} has {key} = {}, which must be {needs}", Value::from(value));
             let fix = format!("set {key} again after loading the optimizer, and check the scheduler that wrote it");
             report.add(Finding::error(&RULE, message).fix(fix).file(file).evidence(key, value));
         }
     }
 
-    let is_adam = run.recipe().value("optimizer").as_str().is_some_and(|name| name.contains("adam"));
+    let is_adam = run.recipe().value("optimizer").as_str().is_some_and(needs_eps);
     let given = || run.recipe().settings.iter().filter(|setting| setting.source > Source::Checkpoint);
-    if !has_groups && !given().any(|setting| allowed(&setting.key, is_adam).is_some()) {
+    // Only an eps of 0 is right under one optimizer and wrong under another.
+    let has_zero_eps = given().any(|setting| setting.key == "eps" && setting.value.as_f64() == Some(0.0));
+    let is_known = report.needs(&RULE, run.recipe(), &GIVEN)
+        && (!has_zero_eps || report.needs(&RULE, run.recipe(), &["optimizer"]));
+    let is_adam = is_adam && run.recipe().unresolved.iter().all(|setting| setting.key != "optimizer");
+    if is_known && !has_groups && !given().any(|setting| allowed(&setting.key, is_adam).is_some()) {
         report.inapplicable(&RULE, "no saved or given hyperparameters");
     }
     for setting in given() {
@@ -45,11 +53,12 @@ pub fn check(run: &Run, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// The parameter groups of every optimizer in the file, each with its place in its optimizer.
-pub fn groups(file: &File) -> Vec<(usize, &Value)> {
-    let mut groups = Vec::new();
-    file.metadata.walk(&mut |_, node| groups.extend(node.get("param_groups").items().iter().enumerate()));
-    groups
+/// The first group with an impossible value, by its place.
+fn first_fault<'a>(run: &Run, optimizer: &Optimizer<'a>) -> Option<(usize, (&'a str, f64, &'static str))> {
+    optimizer.groups.iter().enumerate().find_map(|(index, group)| {
+        let is_adam = optimizer.kind.map_or(group.has("betas"), needs_eps);
+        group.entries().iter().find_map(|(key, value)| Some((index, fault(run, key, value, is_adam)?)))
+    })
 }
 
 /// The key, its impossible value and what is needed instead.

@@ -4,6 +4,7 @@
 
 mod bad_hyperparameter;
 mod loss_scale_collapsed;
+mod optimizers;
 mod second_moment_lost;
 mod shape_mismatch;
 #[cfg(test)]
@@ -33,7 +34,8 @@ impl Plugin for OptimizerState {
 fn has_state(run: &Run) -> bool {
     let is_moment = |tensor: &Tensor| matches!(tensor.role, Role::FirstMoment | Role::SecondMoment);
     run.subjects().any(|tensor| tensor.position.is_some() || is_moment(tensor))
-        || run.files().iter().any(|file| {
-            !bad_hyperparameter::groups(file).is_empty() || !loss_scale_collapsed::scales(run, file).is_empty()
-        })
+        || run
+            .files()
+            .iter()
+            .any(|file| !optimizers::in_file(file).is_empty() || !loss_scale_collapsed::scales(run, file).is_empty())
 }

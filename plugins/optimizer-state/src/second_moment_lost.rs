@@ -3,6 +3,8 @@ use std::collections::HashMap;
 use ckpt_audit_sdk::text::{count, fold_names, percent};
 use ckpt_audit_sdk::{Finding, Report, Result, Role, Rule, RuleOption, Run, Tensor};
 
+use crate::optimizers;
+
 pub const RULE: Rule = Rule::new(
     "second-moment-lost",
     "exp_avg_sq is 0 where exp_avg is not",
@@ -10,7 +12,7 @@ pub const RULE: Rule = Rule::new(
      seen. A second moment that is 0 alone has underflowed, in float16 training or in a cast to float16 on saving. \
      The next step divides by almost nothing.\n\n\
      It is an error when that holds for more than `share` of a tensor. First moments under 1e-12 are too small to \
-     matter, and are not counted. 8-bit state is not judged.\n\n\
+     matter, and are not counted. 8-bit state is not judged, nor is SOAP's, whose moments are in different bases.\n\n\
      Resume with fresh optimizer state and a short warm-up, and keep the state in float32.",
 )
 .options(&[&SHARE])
@@ -49,7 +51,12 @@ pub fn check(run: &Run, report: &mut Report) -> Result<()> {
 
 /// Each parameter's first moment, with the first of its second moments that has the same shape.
 fn pairs<'a>(run: &'a Run) -> Vec<(&'a Tensor, &'a Tensor)> {
-    let moments = |role| run.subjects().filter(move |t| t.role == role && t.dtype.is_float() && t.stats.is_some());
+    let rotated = |file| optimizers::in_file(file).into_iter().filter(|it| it.kind == Some("soap")).map(|it| it.path);
+    let rotated: Vec<Vec<_>> = run.files().iter().map(|file| rotated(file).collect()).collect();
+    let is_judged = |t: &&Tensor| {
+        t.dtype.is_float() && t.stats.is_some() && !rotated[t.file].iter().any(|path| t.name.starts_with(path))
+    };
+    let moments = |role| run.subjects().filter(is_judged).filter(move |t| t.role == role);
     let owner = |tensor: &'a Tensor| {
         let name = match tensor.position {
             Some(_) => tensor.container(),
