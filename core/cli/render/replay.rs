@@ -1,9 +1,12 @@
+mod conclusion;
+
 use ckpt_audit_engine::Replayed;
-use ckpt_audit_engine::replayed::{Agreement, CapturedStep, Fault, Fix, Magnitude, Phase, Run, Step, Verdict};
+use ckpt_audit_engine::replayed::{Agreement, Fault, Magnitude, Phase, Run, Step, Verdict};
 use ckpt_audit_sdk::text::{bytes, count, grouped, list, number, percent};
 use comfy_table::{Attribute, Color};
 
 use super::{cell, findings, finish, prose, table};
+pub use conclusion::conclusion;
 
 /// The settings that most decide a run. Those that nobody gave are shown.
 const TELLING: [&str; 5] = ["dtype", "lr", "batch_size", "loss", "attention"];
@@ -53,11 +56,13 @@ fn assumptions(replayed: &Replayed, run: &Run) -> String {
     }
     table.add_rows(notes.into_iter().map(|note| [cell(""), cell(note)]));
     let agreement = replayed.captured.as_ref().and_then(|captured| captured.agreement);
-    table.add_rows(agreement.map(|agreement| [cell("PyTorch"), cell(compared(agreement))]));
+    table
+        .add_rows(agreement.map(|agreement| [cell("PyTorch"), cell(compared(agreement, replayed.caveats.is_empty()))]));
     finish(table, 1)
 }
 
-fn compared(agreement: Agreement) -> String {
+/// `is_faithful` is whether replay left nothing out.
+fn compared(agreement: Agreement, is_faithful: bool) -> String {
     let Agreement { compared, identical, matching, non_finite_recorded, non_finite_replayed } = agreement;
     let (share, sample) = (|count| percent(count as f64 / compared as f64), count(compared, "weight"));
     let non_finite = match (non_finite_recorded, non_finite_replayed) {
@@ -74,8 +79,9 @@ fn compared(agreement: Agreement) -> String {
             share(matching)
         ),
         false => format!(
-            "its own step gave another result: {} of {sample} compared differ{non_finite}. Suspect the optimizer's own code, its kernel or the device",
-            share(compared - matching)
+            "its own step gave another result: {} of {sample} compared differ{non_finite}. Suspect the optimizer's own code{}",
+            share(compared - matching),
+            if is_faithful { ", its kernel or the device" } else { "" }
         ),
     }
 }
@@ -180,70 +186,4 @@ fn fixes(replayed: &Replayed) -> String {
     }
     table.add_rows(replayed.untried.iter().map(|it| [&it.change.to_string(), "not run", "", &it.reason].map(cell)));
     finish(table, 3)
-}
-
-fn left_to_suspect(replayed: &Replayed, run: &Run) -> String {
-    let size = |key| run.settings.get(key).as_u64().unwrap_or(1);
-    let steps = replayed.total_rows.div_ceil(size("batch_size") * size("grad_accum"));
-    let others = "later steps, dropout, and training's own kernels or device";
-    if (run.rows.len() as u64) < replayed.total_rows {
-        let all = if steps > run.steps.len() as u64 { format!(", or all with --steps {steps}") } else { String::new() };
-        format!("Left to suspect: other rows (--rows longest{all}), {others}.")
-    } else if replayed.report.findings.iter().any(|finding| finding.is_alarm()) {
-        format!("Left to suspect: the findings above, {others}.")
-    } else {
-        "Every row replays finite and nothing was found, so if training's loss is NaN within these steps, the training \
-         device and its kernels are what is left to suspect. Run the same steps on another device to confirm it. A \
-         later NaN may need more --steps, or dropout."
-            .to_owned()
-    }
-}
-
-pub fn conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
-    if let Some(captured) = &replayed.captured {
-        return captured_conclusion(replayed, captured, run, &run.device.to_uppercase());
-    }
-    let extent = |run: &Run| {
-        let rows = format!("{} of {}", grouped(run.rows.len() as u64), count(replayed.total_rows, "row"));
-        format!("{} on {rows}, on {}", count(run.steps.len(), "step"), run.device.to_uppercase())
-    };
-    let confirmed = replayed.fixes.iter().find(|fix| fix.verdict == Verdict::Confirmed);
-    let mut lines = Vec::new();
-    if run.first_non_finite.is_none() {
-        lines.push(format!("The run stayed finite for {}.", extent(run)));
-        lines.push(left_to_suspect(replayed, run));
-    }
-    match confirmed {
-        Some(Fix { run, how_to_apply, .. }) => {
-            let lead = if how_to_apply.is_empty() { "" } else { " In your trainer:" };
-            lines.push(format!("Confirmed for {}.{lead}", extent(run)));
-            lines.extend(how_to_apply.iter().map(|line| format!("- {line}")));
-        }
-        None if replayed.fixes.is_empty() && (run.first_non_finite.is_none() || !replayed.report.errors.is_empty()) => {
-        }
-        None => lines.push("No fix is confirmed. Try another with --fix KEY=VALUE.".to_owned()),
-    }
-    lines
-}
-
-fn captured_conclusion(replayed: &Replayed, captured: &CapturedStep, run: &Run, device: &str) -> Vec<String> {
-    if let Some(advice) = &captured.advice {
-        let why = "The step broke before the optimizer's update, which is all that a captured step can replay.";
-        return vec![why.to_owned(), format!("Next, {advice}.")];
-    }
-    let mut lines = vec![format!("Only the optimizer phase was replayed, from the recorded gradients, on {device}.")];
-    match replayed.fixes.iter().find(|fix| fix.verdict == Verdict::Confirmed) {
-        Some(Fix { how_to_apply, .. }) => {
-            let lead = if how_to_apply.is_empty() { "" } else { " In your trainer:" };
-            lines.push(format!("The fix is confirmed for that phase.{lead}"));
-            lines.extend(how_to_apply.iter().map(|line| format!("- {line}")));
-            lines.push("Then capture again, to check the forward and backward passes under it.".to_owned());
-        }
-        None if run.first_non_finite.is_none() && replayed.fixes.is_empty() && replayed.untried.is_empty() => {
-            lines.push("The step stayed finite. To catch a later one, use ckpt_audit.watch.".to_owned());
-        }
-        None if replayed.fixes.is_empty() => lines.push("No fix is confirmed.".to_owned()),
-        None => lines.push("No fix is confirmed. Try another with --fix KEY=VALUE.".to_owned()),
-    }
-    lines
 }

@@ -23,6 +23,9 @@ const CONFIG_KEYS: &[&str] = &[
     "ds_config",
 ];
 
+/// The keys of `adapter_config.json` that are read, here or by replay.
+pub(crate) const ADAPTER_KEYS: [&str; 4] = ["r", "lora_alpha", "target_modules", "modules_to_save"];
+
 #[derive(Default)]
 pub(crate) struct Saved {
     pub layer: Layer,
@@ -36,13 +39,22 @@ pub(crate) fn read(files: &[&Checkpoint]) -> Saved {
     for file in files {
         saved.read_configs(file);
     }
+    let mut optimizers = Vec::new();
     for file in files {
-        if let [optimizer, ..] = &saved_optimizers(&file.metadata)[..] {
-            saved.read_optimizer(optimizer, file);
-        }
+        optimizers.extend(saved_optimizers(&file.metadata).into_iter().map(|optimizer| (optimizer, *file)));
         saved.read_state(file);
     }
+    saved.is_training |= !optimizers.is_empty();
+    // A recipe has one optimizer. Of several it takes an Adam, which half precision harms first.
+    let known = optimizers.iter().filter_map(|(optimizer, file)| Some((optimizer.kind()?, optimizer, file)));
+    if let Some((kind, optimizer, file)) = known.min_by_key(|(kind, ..)| !is_plain_adam(kind)) {
+        saved.read_optimizer(optimizer, kind, file);
+    }
     saved
+}
+
+fn is_plain_adam(kind: &str) -> bool {
+    matches!(kind, "adamw" | "adam")
 }
 
 /// The greatest rate that saved parameter groups have on record, and its key. Their `lr` is wherever the schedule stood.
@@ -77,6 +89,7 @@ impl Saved {
             {
                 self.set("lora_r", root.get("r").as_i64(), file, "r");
                 self.set("lora_alpha", root.get("lora_alpha").as_f64(), file, "lora_alpha");
+                self.set("lora_rslora", root.get("use_rslora").as_bool().filter(|&is_on| is_on), file, "use_rslora");
                 let targets = root.get("target_modules");
                 self.set(
                     "lora_targets",
@@ -127,14 +140,11 @@ impl Saved {
         }
     }
 
-    fn read_optimizer(&mut self, optimizer: &SavedOptimizer, file: &Checkpoint) {
-        self.is_training = true;
-        // An elastic ZeRO checkpoint keeps the state without the hyperparameters.
-        let Some(first) = optimizer.groups.first().filter(|group| group.entries().len() > 1) else { return };
+    fn read_optimizer(&mut self, optimizer: &SavedOptimizer, kind: &str, file: &Checkpoint) {
+        let first = &optimizer.groups[0];
         let all = |key: &'static str| {
             optimizer.groups.iter().filter_map(move |group| group.get(key).as_f64()).filter(|v| v.is_finite())
         };
-        let has_state = |key: &str| optimizer.states.iter().flatten().any(|state| state.has(key));
 
         let configured = self.layer.value("lr").as_f64();
         if let Some((rate, key)) = peak_rate(optimizer.groups)
@@ -143,31 +153,29 @@ impl Saved {
             self.set("lr", rate, file, key);
         }
 
-        let name = match () {
-            _ if has_state("state1") || has_state("__bnb_optimizer_quant_state__") => "adamw-8bit",
-            _ if first.has("decay_rate") || first.has("beta2_decay") => "adafactor",
-            _ if has_state("exp_inf") => "adamax",
-            _ if first.has("betas") && !first.has("eps") => "lion",
-            // Before PyTorch 2.6 the state of Adam and of AdamW look the same.
-            _ if first.has("betas") && first.get("decoupled_weight_decay").as_bool() == Some(false) => "adam",
-            _ if first.has("betas") => "adamw",
-            _ if first.has("ns_steps") => "muon",
-            _ if first.has("centered") => "rmsprop",
-            _ if first.has("lr_decay") => "adagrad",
-            _ if first.has("rho") => "adadelta",
-            _ if first.has("nesterov") => "sgd",
-            _ => "other",
+        // Some relatives save just what Adam does, so only the config tells them from any Adam but PyTorch's own.
+        let is_relative = match self.layer.value("optimizer").as_str() {
+            Some("adamw-32bit" | "adamw-compensated") => true,
+            Some(named) => !first.has("capturable") && !is_plain_adam(named) && named != "sgd",
+            None => false,
         };
-        // These keep float32 state under names that Adam uses, which only the config shows.
-        if self.layer.value("optimizer").as_str() != Some("adamw-32bit") {
-            self.set("optimizer", name, file, "param_groups");
+        if !(is_relative && is_plain_adam(kind)) {
+            self.set("optimizer", kind, file, "param_groups");
         }
         self.set("fused", first.has("fused").then(|| first.get("fused").as_bool() == Some(true)), file, "fused");
-        self.set("eps", all("eps").reduce(f64::min), file, "eps");
         self.set("weight_decay", all("weight_decay").reduce(f64::max), file, "weight_decay");
         self.set("momentum", all("momentum").next(), file, "momentum");
+        if !matches!(kind, "lion" | "sgd" | "lars") {
+            self.set("eps", all("eps").reduce(f64::min), file, "eps");
+        }
         let betas: Option<Vec<f64>> = first.get("betas").items().iter().map(Value::as_f64).collect();
-        self.set("betas", betas.filter(|betas| betas.len() == 2), file, "betas");
+        match (kind, betas.as_deref()) {
+            // These have `betas` only in bitsandbytes, which keeps other things there.
+            ("sgd" | "lars", Some(&[momentum, _])) => self.set("momentum", momentum, file, "betas"),
+            ("rmsprop" | "adagrad", _) => {}
+            (_, Some(betas @ [_, _])) => self.set("betas", betas.to_vec(), file, "betas"),
+            _ => {}
+        }
     }
 
     fn read_state(&mut self, file: &Checkpoint) {
@@ -180,8 +188,9 @@ impl Saved {
             self.has_adapter |= is_lora(&tensor.name);
             self.is_training |= matches!(tensor.role, Some(Role::FirstMoment | Role::SecondMoment));
         }
-        if file.tensors.iter().any(|tensor| tensor.role == Some(Role::MasterCopy)) {
-            self.set("master_weights", true, file, "");
-        }
+        let masters = || file.tensors.iter().filter(|tensor| tensor.role == Some(Role::MasterCopy));
+        self.set("master_weights", masters().next().map(|_| true), file, "");
+        let half = masters().find(|master| master.dtype.is_half());
+        self.set("master_dtype", half.map(|master| master.dtype.name()), file, "");
     }
 }

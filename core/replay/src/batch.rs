@@ -1,11 +1,17 @@
 //! Rows, in the recipe's order, as padded micro-batches.
 
+use ckpt_audit_sdk::text::grouped;
 use ckpt_audit_sdk::{IGNORE_INDEX, Side};
 
 use crate::losses::Loss;
 use crate::models::Sizes;
 use crate::settings::{Order, Settings};
 use crate::{Error, Marks, Result, Row, Sequence};
+
+/// Attention's work grows with the square of the length. Past this and the model's context, a row is an uncut file.
+const LONGEST_ROW: usize = 1 << 16;
+/// A step's batches are all made before it starts, at about 25 bytes a token.
+const MOST_TOKENS_A_STEP: usize = 1 << 25;
 
 /// Sequences padded on the right to one length, end to end.
 #[derive(Default)]
@@ -85,12 +91,19 @@ impl<'a> Batches<'a> {
 
     pub fn get(&self, index: usize) -> Result<Batch> {
         let size = self.settings.batch_size;
-        let (mut rows, mut sequences, mut desirable) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut rows, mut sequences, mut desirable, mut length) = (Vec::new(), Vec::new(), Vec::new(), 0);
         for row in (0..size).map(|at| self.order[(index * size + at) % self.order.len()]) {
             rows.push(row.number);
             for (sequence, is_desirable) in self.examples(row)? {
                 self.check(sequence).map_err(|problem| Error::Data(format!("row {} {problem}", row.number)))?;
                 sequences.push(sequence);
+                length = length.max(sequence.input_ids.len().min(self.settings.max_length.unwrap_or(usize::MAX)));
+                if (length * sequences.len()).saturating_mul(self.settings.grad_accum) > MOST_TOKENS_A_STEP {
+                    return Err(Error::Memory(format!(
+                        "a step would hold over {} tokens; lower batch_size, grad_accum or max_length with --set",
+                        grouped(MOST_TOKENS_A_STEP as u64)
+                    )));
+                }
                 desirable.push(is_desirable);
             }
         }
@@ -121,7 +134,9 @@ impl<'a> Batches<'a> {
             _ => "KTO needs a completion with a true or false label, or a chosen and a rejected one",
         };
         let number = row.number;
-        Err(Error::Data(format!("row {number} does not fit the loss: {wanted}; fix its columns or use --set loss=...")))
+        Err(Error::Data(format!(
+            "row {number} does not fit the loss: {wanted}; fix its columns or use --set loss=NAME"
+        )))
     }
 
     fn check(&self, sequence: &Sequence) -> std::result::Result<(), String> {
@@ -148,6 +163,10 @@ impl<'a> Batches<'a> {
         }
         if let Some(most) = self.sizes.positions.filter(|&most| length > most) {
             return Err(format!("has {length} tokens for {most} positions; use --set max_length={most}"));
+        }
+        let context = self.sizes.context;
+        if length > context.max(LONGEST_ROW) {
+            return Err(format!("has {length} tokens for a context of {context}; use --set max_length={context}"));
         }
         for (name, ids, rows) in
             [("token_type_ids", types, self.sizes.types), ("position_ids", positions, self.sizes.positions)]

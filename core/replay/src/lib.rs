@@ -42,5 +42,5 @@ pub use formulas::library;
 pub use native::Replay;
 pub use places::Places;
 pub use quantize::Quantization;
-pub use report::{Agreement, Assignments, Fault, Fix, Magnitude, Number, Phase, Run, Search, Step, Verdict};
+pub use report::{Agreement, Assignments, Caveats, Fault, Fix, Magnitude, Number, Phase, Run, Search, Step, Verdict};
 pub use subject::{Adapter, Marks, Progress, Row, SavedState, Sequence, Source, Stored, Subject, Weight};

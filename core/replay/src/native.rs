@@ -53,7 +53,7 @@ impl Replay<'_> {
     }
 
     fn plan(&self, settings: Settings) -> Result<Plan> {
-        Ok(Plan::new(Model::new(self.subject, &settings)?, settings))
+        Ok(Plan::new(Model::new(self.subject, self.source, &settings)?, settings))
     }
 }
 

@@ -116,6 +116,34 @@ pub struct Run {
     pub training_bytes: u64,
     /// Where the replay had to assume something, or differs from real training.
     pub notes: Vec<String>,
+    /// What keeps it from standing for the real run.
+    #[serde(skip)]
+    pub caveats: Caveats,
+}
+
+/// What a replay cannot vouch for. With any of these, a finite run does not show that the device is at fault.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Caveats {
+    /// Settings that decide the precision or the scale and that nothing gave, as `dtype=float32`.
+    pub assumed: Vec<String>,
+    /// What training has and the replay did not.
+    pub left_out: Vec<String>,
+    /// The keys of configs whose effect is not known, by name.
+    pub unknown_keys: Vec<String>,
+}
+
+impl Caveats {
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.assumed.is_empty() && self.left_out.is_empty() && self.unknown_keys.is_empty()
+    }
+
+    /// Adds those of `more`.
+    pub fn extend(&mut self, more: &Self) {
+        self.assumed.extend_from_slice(&more.assumed);
+        self.left_out.extend_from_slice(&more.left_out);
+        self.unknown_keys.extend_from_slice(&more.unknown_keys);
+    }
 }
 
 /// One optimizer step. Shares run from 0 to 1.

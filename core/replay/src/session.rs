@@ -119,6 +119,7 @@ impl Replay<'_> {
             trainable_tensors: model.trainable().count(),
             training_bytes: plan.setup.training_bytes,
             notes: notes(model, settings),
+            caveats: model.caveats.clone(),
             device: String::new(),
         };
         Ok(Trained { run, steps: all_steps, update })

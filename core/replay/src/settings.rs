@@ -71,9 +71,12 @@ pub struct Settings {
     pub order: Order,
     /// Whether the loss is divided by the whole step's token count.
     pub reduces_by_step: bool,
+    /// What that count is raised to. TRL makes it 1, so that a step with no label has a loss of 0.
+    pub least_labels: usize,
     pub drop_empty: bool,
     pub lora_r: Option<usize>,
     pub lora_alpha: Option<f64>,
+    pub lora_rslora: Option<bool>,
     pub lora_targets: Vec<String>,
     pub modules_to_save: Vec<String>,
 }
@@ -113,12 +116,17 @@ impl Settings {
             max_length: read.count("max_length")?,
             order: read.choice("order", ORDERS)?.unwrap_or(Order::File),
             reduces_by_step: read.choice("loss_reduction", REDUCTIONS)?.unwrap_or(false),
+            least_labels: usize::from(recipe.is("framework", "trl")),
             drop_empty: recipe.flag("drop_empty"),
             lora_r: read.count("lora_r")?,
             lora_alpha: read.number("lora_alpha")?,
+            lora_rslora: recipe.value("lora_rslora").as_bool(),
             lora_targets: names("lora_targets"),
             modules_to_save: names("modules_to_save"),
         };
+        if settings.master_weights {
+            read.choice("master_dtype", &[("float32", ())])?;
+        }
         if settings.batch_size.saturating_mul(settings.grad_accum) > MOST_ROWS_A_STEP {
             return Err(Error::Setting(format!(
                 "batch_size times grad_accum is over the limit of {MOST_ROWS_A_STEP} rows a step; lower one with --set"
@@ -208,7 +216,7 @@ impl Reader<'_> {
         let value = self.0.value(key);
         match parse(value) {
             None if !value.is_null() && value.as_str() != Some("none") => Err(Error::Setting(format!(
-                "replay cannot run {key}={value} ({}): it takes {wanted}; choose with --set {key}=...",
+                "replay cannot run {key}={value} ({}): it takes {wanted}; choose with --set {key}=VALUE",
                 self.0.cite(key)
             ))),
             parsed => Ok(parsed),

@@ -3,7 +3,8 @@
 use ckpt_audit_compute::{Device, Precision, Tensor, Values};
 use ckpt_audit_sdk::{Dtype, Side, Value};
 
-use crate::Quantization;
+use crate::places::split;
+use crate::{Error, Quantization};
 
 /// Reads tensors' values, which stay in their files until they are needed. Elements are in row-major order, and an
 /// error names the file.
@@ -40,6 +41,24 @@ impl Stored {
         let half = Precision::of(self.dtype).filter(|&stored| stored != Precision::F32);
         let values = Values { floats: &floats, stored: half.map(|half| (half, &halves as _)) };
         Ok(device.upload(&values, shape, precision)?)
+    }
+
+    /// Whether the two hold the same values. A NaN is taken to equal a NaN.
+    pub(crate) fn equals(&self, other: &Self, source: &dyn Source) -> crate::Result<bool> {
+        const READ: usize = 1 << 17;
+        if self.shape != other.shape {
+            return Ok(false);
+        }
+        for range in split(self.shape.iter().product::<u64>() as usize, READ) {
+            let read = |stored: &Self| {
+                let mut values = vec![0.0; range.len()];
+                source.floats(stored.id, range.start as u64, &mut values).map(|()| values).map_err(Error::Read)
+            };
+            if read(self)?.into_iter().zip(read(other)?).any(|(a, b)| a != b && !(a.is_nan() && b.is_nan())) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }
 

@@ -10,12 +10,14 @@ use ckpt_audit_sdk::text::list;
 use ckpt_audit_sdk::{Dtype, Severity, Value};
 use serde::Serialize;
 
-use super::model::rate_of;
-use super::{Replayed, Task, Untried};
+use super::states::{is_resumable, rate_of};
+use super::{Replayed, Task, Untried, fidelity};
 use crate::supplier::StoredTensors;
 
 const RULE: &str = "nan-scan/first-non-finite";
 const LEAD_UP: usize = 6;
+/// Parts of the names of classes that keep just what Adam keeps, and step otherwise.
+const RELATIVES: [&str; 4] = ["NAdam", "RAdam", "StableAdam", "AdamP"];
 
 /// What is particular to the replay of a captured step.
 #[derive(Debug, Default, Serialize)]
@@ -52,7 +54,7 @@ impl Task<'_> {
         let optimizer = manifest.get("optimizer");
         let state_file = files.iter().find(|file| file.name() == OPTIMIZER);
         let saved = state_file.and_then(|file| saved_optimizers(&file.metadata).into_iter().next());
-        let groups = saved.map_or(&[][..], |saved| saved.groups);
+        let groups = saved.as_ref().map_or(&[][..], |saved| saved.groups);
         let weights = table.trained(groups, optimizer, &tensors).map_err(|cause| in_step(&cause))?;
         let (losses, frozen) = (manifest.get("losses").items(), manifest.get("frozen"));
         let peak_rates: Vec<_> = groups.iter().map(rate_of).collect();
@@ -84,6 +86,18 @@ impl Task<'_> {
             }
             _ if !has_gradients => return Err(in_step(why_no_gradients(optimizer))),
             fault => {
+                let recipe = &subject.tables.recipe;
+                fidelity::check_resolved(recipe, is_replayed)?;
+                saved
+                    .iter()
+                    .try_for_each(|saved| is_resumable(saved, recipe).map(drop))
+                    .map_err(|why| in_step(&why))?;
+                let class = optimizer.get("class").as_str().unwrap_or_default();
+                let is_chosen =
+                    recipe.get("optimizer").is_some_and(|it| it.source == ckpt_audit_sdk::Source::CommandLine);
+                if !is_chosen && RELATIVES.iter().any(|relative| class.contains(relative)) {
+                    return Err(in_step(&format!("replay does not implement {class}; try --set optimizer=adamw")));
+                }
                 let (mut run, agreement) = recorded.baseline().map_err(explain)?;
                 let unexplained = fault.filter(|_| agreement.is_some()).map(|(fault, _)| fault);
                 run.first_non_finite = run.first_non_finite.or(unexplained);
@@ -92,7 +106,10 @@ impl Task<'_> {
         };
         add_recorded(&mut run, manifest);
         if !step.replayed.is_empty() {
-            run.notes.extend(note_on_class(optimizer));
+            if let Some(class) = optimizer.get("class").as_str().filter(|class| !class.starts_with("torch.optim.")) {
+                run.notes.push(format!("the optimizer is {class}; replay computes what PyTorch's own would"));
+                replayed.caveats.left_out.push(format!("the code of {class}"));
+            }
         }
 
         let change = self.change();
@@ -258,9 +275,4 @@ fn why_no_gradients(optimizer: &Value) -> &'static str {
             "it was captured with no optimizer, so there is no update to replay; `audit` without `replay` checks it"
         }
     }
-}
-
-fn note_on_class(optimizer: &Value) -> Option<String> {
-    let class = optimizer.get("class").as_str().filter(|class| !class.starts_with("torch.optim."))?;
-    Some(format!("the optimizer is {class}; replay computes what PyTorch's own would"))
 }

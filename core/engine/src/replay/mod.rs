@@ -2,16 +2,18 @@
 
 mod captured;
 mod dequantize;
+mod fidelity;
 mod model;
 mod rows;
+mod states;
 
 use std::num::NonZeroUsize;
 use std::path::Path;
 
 use ckpt_audit_data::Dataset;
 use ckpt_audit_formats::captured::manifest;
-use ckpt_audit_recipe::advise;
-use ckpt_audit_replay::{Assignments, Error, Fix, Places, Replay, Run, Search, Verdict};
+use ckpt_audit_recipe::{Given, advise};
+use ckpt_audit_replay::{Assignments, Caveats, Error, Fix, Places, Replay, Run, Search, Verdict};
 use ckpt_audit_sdk::text::count;
 use serde::Serialize;
 
@@ -49,6 +51,8 @@ pub struct Replayed {
     pub total_rows: u64,
     /// `None` unless it is a captured step.
     pub captured: Option<CapturedStep>,
+    #[serde(flatten)]
+    pub caveats: Caveats,
     /// Whether the fix was asked about, and not searched for.
     #[serde(skip)]
     is_fix_given: bool,
@@ -104,13 +108,21 @@ pub fn replay(
         Ok((auditor, subject))
     });
     let (auditor, subject) = checked?;
+    let given = Given::read(&request.configs, &request.settings).map_err(|error| error.to_string())?;
     let places = places(auditor.gpu(), gpu, progress);
 
     let mut replayed =
         Replayed { report: auditor.finish(), is_fix_given: !options.fix.is_empty(), ..Replayed::default() };
     let outcome = places.and_then(|(places, note)| {
-        let outcome = Task { subject: &subject, data: request.data.as_deref(), options, places: &places, progress }
-            .run(&mut replayed);
+        let outcome = Task {
+            subject: &subject,
+            given: &given,
+            data: request.data.as_deref(),
+            options,
+            places: &places,
+            progress,
+        }
+        .run(&mut replayed);
         if let Some(baseline) = replayed.baseline.as_mut().filter(|baseline| !baseline.device.is_empty()) {
             replayed.report.device.clone_from(&baseline.device);
             baseline.notes.extend(note);
@@ -128,6 +140,7 @@ pub fn replay(
 
 struct Task<'a> {
     subject: &'a Subject,
+    given: &'a Given,
     data: Option<&'a Path>,
     options: &'a ReplayOptions,
     places: &'a Places,
@@ -155,6 +168,7 @@ impl Task<'_> {
         let has_config = subject.files().any(|file| file.name() == "config.json" || file.is_damaged());
         let model =
             Model::new(subject).map_err(|error| if has_config { error } else { format!("{error}. {CAPTURE}") })?;
+        let caveats = fidelity::of_configs(self.given, subject)?;
         let suggested = replayed.suggested();
         let recipe = &subject.tables.recipe;
         let change = self.change();
@@ -176,6 +190,9 @@ impl Task<'_> {
         let explain = |error| self.explain(&model, data, error);
         let baseline = replayed.baseline.insert(replay.baseline().map_err(explain)?);
         baseline.notes.extend(model.notes.iter().cloned());
+        replayed.caveats = Caveats { assumed: fidelity::assumed_dtypes(recipe, &baseline.settings), ..caveats };
+        replayed.caveats.left_out.extend(model.left_out.iter().cloned());
+        replayed.caveats.extend(&baseline.caveats);
         if options.rows.is_some() && baseline.rows.len() < rows.kept.len() {
             let (chosen, reached) = (count(rows.kept.len(), "row"), baseline.rows.len());
             baseline

@@ -11,7 +11,9 @@ pub fn mean(log_probabilities: &[f64], tokens: usize) -> Part {
     }
 }
 
-/// As a Trainer does it: over all of the step's tokens, and 0 when there are none.
-pub fn over_step(log_probabilities: &[f64], step: &[Batch]) -> Part {
-    mean(log_probabilities, step.iter().map(|batch| batch.tokens.supervised()).sum::<usize>().max(1))
+/// As a Trainer does it: over all of the step's tokens, counted as `least` or more. With none, the gradients are still 0.
+pub fn over_step(log_probabilities: &[f64], step: &[Batch], least: usize) -> Part {
+    let part = mean(log_probabilities, step.iter().map(|batch| batch.tokens.supervised()).sum::<usize>().max(least));
+    let why = "no token in the whole step is supervised, so its loss is 0/0, although its gradients are 0";
+    Part { undefined: part.undefined.and(Some(why)), ..part }
 }

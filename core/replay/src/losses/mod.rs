@@ -57,7 +57,9 @@ pub fn part(settings: &Settings, batch: &Batch, step: &[Batch], policy: &Scores,
         |policy: &[f64], reference: &[f64]| policy.iter().zip(reference).map(|(a, b)| a - b).collect::<Vec<_>>();
     let (ratios, beta) = (minus(&policy.batch, &reference.batch), settings.beta);
     let mean = match settings.loss {
-        Loss::CausalLm if settings.reduces_by_step => return causal_lm::over_step(&policy.batch, step),
+        Loss::CausalLm if settings.reduces_by_step => {
+            return causal_lm::over_step(&policy.batch, step, settings.least_labels);
+        }
         Loss::CausalLm => causal_lm::mean(&policy.batch, batch.tokens.supervised()),
         Loss::Dpo => dpo::mean(&ratios, beta),
         Loss::Kto => kto::mean(&ratios, &batch.desirable, &minus(&policy.mismatched, &reference.mismatched), beta),

@@ -3,17 +3,18 @@
 use ckpt_audit_compute::Precision;
 use ckpt_audit_sdk::{Value, text};
 
-use super::HEAD;
 use super::lora::{LoraSettings, is_named};
 use super::names::Names;
 use super::quantized::{self, Quantizer};
+use super::{Architecture, HEAD, Model};
 use crate::ops::{Embedding, Linear, Lora, Matrix, Norm};
 use crate::parameters::{Kind, Parameter, ParameterId, Start};
 use crate::settings::Settings;
-use crate::{Error, Result, SavedState, Subject, Weight};
+use crate::{Caveats, Error, Result, SavedState, Source, Subject, Weight};
 
 pub struct Builder<'a> {
     settings: &'a Settings,
+    source: &'a dyn Source,
     lora: LoraSettings<'a>,
     quantizer: Quantizer<'a>,
     weights: Names<'a>,
@@ -22,7 +23,7 @@ pub struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(subject: &'a Subject, settings: &'a Settings) -> Result<Self> {
+    pub fn new((subject, source): (&'a Subject, &'a dyn Source), settings: &'a Settings) -> Result<Self> {
         // A checkpoint of a whole wrapped model holds its adapter among the weights.
         let (inside, weights): (Vec<_>, Vec<_>) = subject.weights.iter().partition(|it| it.name.contains(".lora_"));
         let (config, adapter) = match &subject.adapter {
@@ -32,18 +33,27 @@ impl<'a> Builder<'a> {
         let lora = LoraSettings::new(config, settings)?;
         if !config.is_null() && !adapter.iter().any(|weight| weight.name.contains(".lora_")) {
             return Err(Error::Adapter(
-                "it holds no LoRA tensors; replay the base model with --set lora_r=... to try a new adapter".to_owned(),
+                "it holds no LoRA tensors; replay the base model with --set lora_r=RANK to try a new adapter"
+                    .to_owned(),
             ));
+        }
+        let is_saved_so = config.get("use_rslora").as_bool() == Some(true);
+        if settings.lora_rslora.is_some_and(|is_on| is_on != is_saved_so) && (lora.is_planned() || !adapter.is_empty())
+        {
+            return Err(Error::Setting(format!(
+                "replay implements rsLoRA (use_rslora) only as adapter_config.json saves it; give the same scale with \
+                 --set lora_rslora={is_saved_so} and a --set lora_alpha that makes up for the root of the rank"
+            )));
         }
         let (weights, adapter) = (Names::new(weights), Names::new(adapter));
         let quantizer = Quantizer::new(subject, settings);
-        Ok(Self { settings, lora, quantizer, weights, adapter, parameters: Vec::new() })
+        Ok(Self { settings, source, lora, quantizer, weights, adapter, parameters: Vec::new() })
     }
 
     pub fn embedding(&mut self, site: &str, rows: usize, width: usize, padding: Option<u32>) -> Result<Embedding> {
         if self.adapter.is_empty() && self.settings.lora_targets.iter().any(|target| is_named(site, target)) {
             return Err(Error::Setting(format!(
-                "replay does not implement LoRA on an embedding ({site}); leave it out with --set lora_targets=..."
+                "replay does not implement LoRA on an embedding ({site}); leave it out with --set lora_targets=NAMES"
             )));
         }
         let weight = self.parameter(&format!("{site}.weight"), &[rows, width], Kind::Matrix)?;
@@ -80,16 +90,16 @@ impl<'a> Builder<'a> {
         self.adapt(Matrix { site: site.to_owned(), weight, bias, transposed }, inputs, outputs)
     }
 
-    /// `lm_head`, which when `tied` shares the embedding's weight unless peft has made a copy of either.
+    /// `lm_head`, which when `tied` shares the embedding's weight unless peft has made a copy of either, or the two
+    /// were saved with different values.
     pub fn head(&mut self, embedding: &Embedding, tied: bool) -> Result<Linear> {
         let shape = &self.parameters[embedding.weight].shape;
         let (outputs, inputs) = (shape[0], shape[1]);
         let has_copy = self.adapter.take(HEAD).map_err(Error::Adapter)?.is_some() && self.lora.has_config();
-        if !tied || has_copy {
+        let (mut weight, table) = (embedding.weight, format!("{}.weight", embedding.site));
+        if !tied || has_copy || self.are_saved_apart(HEAD, &table)? {
             return self.linear("lm_head", inputs, outputs, false);
         }
-        self.weights.take(HEAD).map_err(Error::Weights)?;
-        let (mut weight, table) = (embedding.weight, format!("{}.weight", embedding.site));
         if (self.lora.saves(HEAD) || self.lora.saves(&table))
             && !self.lora.keeps_ties()
             && let Some(original) = self.weights.take(&table).map_err(Error::Weights)?
@@ -101,14 +111,19 @@ impl<'a> Builder<'a> {
         self.adapt(Matrix { site: "lm_head".to_owned(), weight, bias: None, transposed: false }, inputs, outputs)
     }
 
+    fn are_saved_apart(&mut self, one: &str, other: &str) -> Result<bool> {
+        let [one, other] = [one, other].map(|name| self.weights.take(name).map_err(Error::Weights));
+        let (Some(one), Some(other)) = (one?, other?) else { return Ok(false) };
+        Ok(!one.stored.equals(&other.stored, self.source)?)
+    }
+
     /// Passes over a layer that the model has and the loss does not use, so that it gets no gradient.
     pub fn leave_out(&mut self, site: &str) -> Result<()> {
         let mut parts = ["weight", "bias"].into_iter();
         parts.try_for_each(|part| self.weights.take(&format!("{site}.{part}")).map(drop)).map_err(Error::Weights)
     }
 
-    /// The parameters, and notes on what was assumed or left out.
-    pub fn finish(self) -> Result<(Vec<Parameter>, Vec<String>)> {
+    pub fn finish(self, architecture: Box<dyn Architecture>) -> Result<Model> {
         let any_trains = self.parameters.iter().any(|parameter| parameter.trains);
         // A file of whatever trains may hold modules around the language model, such as a vision projection.
         let unused = self.adapter.left();
@@ -121,19 +136,24 @@ impl<'a> Builder<'a> {
         }
         if !any_trains {
             return Err(Error::Setting(format!(
-                "lora_targets={} names no linear module, so nothing would train; choose with --set lora_targets=...",
+                "lora_targets={} names no linear module, so nothing would train; choose with --set lora_targets=NAMES",
                 self.settings.lora_targets.join(",")
             )));
         }
-        let mut notes = Vec::new();
+        let (mut notes, mut caveats) = (Vec::new(), Caveats::default());
         if let unused @ [_, ..] = [self.weights.left(), unused].concat().as_slice() {
             notes.push(format!("config.json has no place for {}, which replay left out", text::fold_names(unused)));
+            caveats.left_out.push(text::count(unused.len(), "saved tensor"));
         }
         if self.lora.alpha().is_none() && self.parameters.iter().any(|parameter| parameter.kind == Kind::LoraA) {
             notes.push("no lora_alpha was found, so replay took peft's default of 8".to_owned());
+            caveats.assumed.push("lora_alpha=8".to_owned());
         }
         notes.extend(quantized::notes(&self.parameters));
-        Ok((self.parameters, notes))
+        if self.parameters.iter().any(|parameter| parameter.quantization.is_some()) {
+            caveats.left_out.push("bitsandbytes' kernels".to_owned());
+        }
+        Ok(Model { architecture, parameters: self.parameters, notes, caveats })
     }
 
     fn bias(&mut self, site: &str, width: usize) -> Result<ParameterId> {

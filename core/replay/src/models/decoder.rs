@@ -94,7 +94,8 @@ pub fn build(config: Config, builder: &mut Builder, variant: &Variant) -> Result
     let layers: Vec<_> = (0..config.size("num_hidden_layers")?).map(layer).collect::<Result<_>>()?;
     let norm = builder.rms_norm("model.norm", hidden, eps)?;
     let head = builder.head(&embedding, config.flag("tie_word_embeddings", false)?)?;
-    let sizes = Sizes { vocabulary, layers: layers.len(), hidden, inner, heads, positions: None, types: None };
+    let context = config.0.get("max_position_embeddings").as_u64().unwrap_or(2048) as usize;
+    let sizes = Sizes { context, vocabulary, layers: layers.len(), hidden, inner, heads, positions: None, types: None };
     Ok(Box::new(Decoder { sizes, head_size, rope, activation, embedding, layers, norm, head }))
 }
 

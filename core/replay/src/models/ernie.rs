@@ -90,6 +90,7 @@ pub fn build(config: Config, builder: &mut Builder) -> Result<Box<dyn Architectu
         inner,
         heads: hidden / head_size,
         positions: Some(longest),
+        context: longest,
         types: type_count,
     };
     Ok(Box::new(Uie { sizes, head_size, activation, words, positions, types, task, norm, layers, heads }))

@@ -60,7 +60,16 @@ pub fn build(config: Config, builder: &mut Builder) -> Result<Box<dyn Architectu
     let blocks: Vec<_> = (0..config.size("n_layer")?).map(block).collect::<Result<_>>()?;
     let norm = builder.layer_norm("transformer.ln_f", hidden, eps)?;
     let head = builder.head(&tokens, config.flag("tie_word_embeddings", true)?)?;
-    let sizes = Sizes { vocabulary, layers: blocks.len(), hidden, inner, heads, positions: Some(longest), types: None };
+    let sizes = Sizes {
+        vocabulary,
+        layers: blocks.len(),
+        hidden,
+        inner,
+        heads,
+        positions: Some(longest),
+        context: longest,
+        types: None,
+    };
     Ok(Box::new(Gpt2 { sizes, head_size, activation, tokens, positions, blocks, norm, head }))
 }
 

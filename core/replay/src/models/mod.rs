@@ -22,7 +22,7 @@ use crate::losses::Loss;
 use crate::parameters::{Kind, Parameter};
 use crate::settings::Settings;
 use crate::tape::{Forward, Var};
-use crate::{Error, Result, Subject};
+use crate::{Caveats, Error, Result, Source, Subject};
 
 /// The output layer's weight, where it is not tied to the embedding.
 pub const HEAD: &str = "lm_head.weight";
@@ -59,6 +59,8 @@ pub struct Sizes {
     pub heads: usize,
     /// The longest sequence, where positions are a table.
     pub positions: Option<usize>,
+    /// The longest sequence that it was made for.
+    pub context: usize,
     /// The rows of the token type table, if there is one.
     pub types: Option<usize>,
 }
@@ -69,10 +71,11 @@ pub struct Model {
     /// The first is the token embedding.
     pub parameters: Vec<Parameter>,
     pub notes: Vec<String>,
+    pub caveats: Caveats,
 }
 
 impl Model {
-    pub fn new(subject: &Subject, settings: &Settings) -> Result<Self> {
+    pub fn new(subject: &Subject, source: &dyn Source, settings: &Settings) -> Result<Self> {
         let config = Config(&subject.config);
         let known = || KNOWN.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
         let Some(model_type) = subject.config.get("model_type").as_str() else {
@@ -95,10 +98,9 @@ impl Model {
                 ),
             }));
         }
-        let mut builder = Builder::new(subject, settings)?;
+        let mut builder = Builder::new((subject, source), settings)?;
         let architecture = build(config, &mut builder)?;
-        let (parameters, notes) = builder.finish()?;
-        Ok(Self { architecture, parameters, notes })
+        builder.finish(architecture)
     }
 
     pub fn trainable(&self) -> impl Iterator<Item = &Parameter> {

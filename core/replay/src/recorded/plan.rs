@@ -12,11 +12,11 @@ use crate::{Assignments, Error, Result};
 
 /// Settings that each parameter group has its own value of.
 const OF_GROUP: [&str; 6] = ["lr", "eps", "betas", "weight_decay", "momentum", "fused"];
-const OF_STEP: [&str; 5] = ["dtype", "trainable_dtype", "master_weights", "optimizer", "max_grad_norm"];
+const OF_STEP: [&str; 6] = ["dtype", "trainable_dtype", "master_weights", "master_dtype", "optimizer", "max_grad_norm"];
 /// Together they have a limit, which is about rows that are not replayed here.
 const OF_BATCH: [&str; 2] = ["batch_size", "grad_accum"];
 /// Options of a group that change the update in a way that is not implemented.
-const REFUSED: [&str; 2] = ["amsgrad", "dampening"];
+const REFUSED: [&str; 3] = ["amsgrad", "dampening", "caution"];
 
 /// Whether a setting bears on the optimizer's step.
 pub fn is_replayed(key: &str) -> bool {

@@ -1,0 +1,92 @@
+//! What a replay shows, and what it leaves open, in sentences.
+
+use ckpt_audit_engine::Replayed;
+use ckpt_audit_engine::replayed::{CapturedStep, Fix, Run, Verdict};
+use ckpt_audit_sdk::text::{count, grouped, list};
+
+/// How many keys a sentence names. JSON has them all.
+const MOST_NAMED: usize = 20;
+
+fn left_to_suspect(replayed: &Replayed, run: &Run) -> String {
+    let size = |key| run.settings.get(key).as_u64().unwrap_or(1);
+    let steps = replayed.total_rows.div_ceil(size("batch_size") * size("grad_accum"));
+    let others = match replayed.caveats.is_empty() {
+        true => "later steps, dropout, and training's own kernels or device",
+        false => "later steps, dropout, and what replay assumed or did not apply",
+    };
+    if (run.rows.len() as u64) < replayed.total_rows {
+        let all = if steps > run.steps.len() as u64 { format!(", or all with --steps {steps}") } else { String::new() };
+        format!("Left to suspect: other rows (--rows longest{all}), {others}.")
+    } else if replayed.report.findings.iter().any(|finding| finding.is_alarm()) {
+        format!("Left to suspect: the findings above, {others}.")
+    } else if !replayed.caveats.is_empty() {
+        format!("Every row replays finite and nothing was found. Left to suspect: {others}.")
+    } else {
+        "Every row replays finite and nothing was found, so if training's loss is NaN within these steps, the training \
+         device and its kernels are what is left to suspect. Run the same steps on another device to confirm it. A \
+         later NaN may need more --steps, or dropout."
+            .to_owned()
+    }
+}
+
+pub fn conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
+    let mut lines = match &replayed.captured {
+        Some(captured) => captured_conclusion(replayed, captured, run, &run.device.to_uppercase()),
+        None => trained_conclusion(replayed, run),
+    };
+    let caveats = &replayed.caveats;
+    for (lead, names, advice) in [
+        ("Assumed", &caveats.assumed, " If training differs, say so with --set."),
+        ("Left out", &caveats.left_out, ""),
+        ("Unknown keys, not applied", &caveats.unknown_keys, ""),
+    ] {
+        lines.extend((!names.is_empty()).then(|| format!("{lead}: {}.{advice}", list(names, MOST_NAMED))));
+    }
+    lines
+}
+
+fn trained_conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
+    let extent = |run: &Run| {
+        let rows = format!("{} of {}", grouped(run.rows.len() as u64), count(replayed.total_rows, "row"));
+        format!("{} on {rows}, on {}", count(run.steps.len(), "step"), run.device.to_uppercase())
+    };
+    let confirmed = replayed.fixes.iter().find(|fix| fix.verdict == Verdict::Confirmed);
+    let mut lines = Vec::new();
+    if run.first_non_finite.is_none() {
+        lines.push(format!("The run stayed finite for {}.", extent(run)));
+        lines.push(left_to_suspect(replayed, run));
+    }
+    match confirmed {
+        Some(Fix { run, how_to_apply, .. }) => {
+            let lead = if how_to_apply.is_empty() { "" } else { " In your trainer:" };
+            lines.push(format!("Confirmed for {}.{lead}", extent(run)));
+            lines.extend(how_to_apply.iter().map(|line| format!("- {line}")));
+        }
+        None if replayed.fixes.is_empty() && (run.first_non_finite.is_none() || !replayed.report.errors.is_empty()) => {
+        }
+        None => lines.push("No fix is confirmed. Try another with --fix KEY=VALUE.".to_owned()),
+    }
+    lines
+}
+
+fn captured_conclusion(replayed: &Replayed, captured: &CapturedStep, run: &Run, device: &str) -> Vec<String> {
+    if let Some(advice) = &captured.advice {
+        let why = "The step broke before the optimizer's update, which is all that a captured step can replay.";
+        return vec![why.to_owned(), format!("Next, {advice}.")];
+    }
+    let mut lines = vec![format!("Only the optimizer phase was replayed, from the recorded gradients, on {device}.")];
+    match replayed.fixes.iter().find(|fix| fix.verdict == Verdict::Confirmed) {
+        Some(Fix { how_to_apply, .. }) => {
+            let lead = if how_to_apply.is_empty() { "" } else { " In your trainer:" };
+            lines.push(format!("The fix is confirmed for that phase.{lead}"));
+            lines.extend(how_to_apply.iter().map(|line| format!("- {line}")));
+            lines.push("Then capture again, to check the forward and backward passes under it.".to_owned());
+        }
+        None if run.first_non_finite.is_none() && replayed.fixes.is_empty() && replayed.untried.is_empty() => {
+            lines.push("The step stayed finite. To catch a later one, use ckpt_audit.watch.".to_owned());
+        }
+        None if replayed.fixes.is_empty() => lines.push("No fix is confirmed.".to_owned()),
+        None => lines.push("No fix is confirmed. Try another with --fix KEY=VALUE.".to_owned()),
+    }
+    lines
+}

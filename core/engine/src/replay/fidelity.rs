@@ -1,0 +1,66 @@
+//! Holds a run's configs against what replay computes: refuses what it would get wrong, and keeps what it leaves out.
+
+use ckpt_audit_recipe::Given;
+use ckpt_audit_replay::Caveats;
+use ckpt_audit_sdk::text::list;
+use ckpt_audit_sdk::{Recipe, Setting, Source};
+
+use super::CAPTURE;
+use crate::subject::Subject;
+
+/// The longest value that a message repeats.
+const LONGEST_SHOWN: usize = 64;
+
+/// Refuses a recipe in which one of the settings that `is_needed` is only known when its config runs.
+pub fn check_resolved(recipe: &Recipe, is_needed: impl Fn(&str) -> bool) -> Result<(), String> {
+    let needed: Vec<_> = recipe.unresolved.iter().filter(|setting| is_needed(&setting.key)).collect();
+    if needed.is_empty() {
+        return Ok(());
+    }
+    let names = list(needed.iter().map(|setting| format!("{} ({})", setting.key, setting.cite())), usize::MAX);
+    let options: Vec<_> = needed.iter().map(|setting| format!("--set {}=VALUE", setting.key)).collect();
+    Err(format!("replay needs what is only known when the run starts: {names}; add {}", options.join(" ")))
+}
+
+/// What the configs leave open about a run of the whole model, unless they ask for something that is not implemented.
+pub fn of_configs(given: &Given, subject: &Subject) -> Result<Caveats, String> {
+    let recipe = &subject.tables.recipe;
+    let inventory = given.inventory(&subject.scanned.files.iter().collect::<Vec<_>>(), recipe);
+    if !inventory.unimplemented.is_empty() {
+        let mut named: Vec<_> =
+            inventory.unimplemented.iter().map(|it| format!("{} ({})", spelled(it), it.place)).collect();
+        named.dedup();
+        let is_adapters = inventory.unimplemented.iter().any(|entry| entry.place == "adapter_config.json");
+        let advice = match is_adapters {
+            true => "merge the adapter into its base and replay that",
+            false => "to replay a run without that, turn it off in a copy of the settings and give that to --config",
+        };
+        return Err(format!("replay does not implement {}; {advice}. {CAPTURE}", list(named, usize::MAX)));
+    }
+    check_resolved(recipe, |_| true)?;
+    let names = |entries: &[Setting]| entries.iter().map(|entry| entry.spelling.clone()).collect::<Vec<_>>();
+    let mut left_out = names(&inventory.left_out);
+    left_out.extend(given.is_partly_read().then(|| "the settings that were not read".to_owned()));
+    Ok(Caveats { assumed: Vec::new(), left_out, unknown_keys: names(&inventory.unknown) })
+}
+
+/// The dtypes that a run took and that nothing says training does, as `dtype=float32`.
+pub fn assumed_dtypes(recipe: &Recipe, taken: &ckpt_audit_replay::Assignments) -> Vec<String> {
+    // PaddleNLP has no switch that casts UIE as it loads, so what is stored is what trains.
+    let is_as_stored = recipe.is("framework", "paddlenlp");
+    let is_guess = |key: &&str| match recipe.get(key) {
+        Some(setting) => setting.source == Source::Default,
+        None => *key == "dtype" && !is_as_stored,
+    };
+    ["dtype", "trainable_dtype"].into_iter().filter(is_guess).map(|key| format!("{key}={}", taken.get(key))).collect()
+}
+
+/// The key with its value, unless that could be a path or an address, which may hold a secret.
+fn spelled(entry: &Setting) -> String {
+    let value = entry.value.to_string();
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._,+-$".contains(c);
+    match (1..=LONGEST_SHOWN).contains(&value.len()) && value.chars().all(is_plain) {
+        true => format!("{}={value}", entry.spelling),
+        false => entry.spelling.clone(),
+    }
+}
