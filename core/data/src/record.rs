@@ -37,7 +37,10 @@ pub fn integer(column: &str, value: &Value) -> Result<i64, String> {
         let found = match value {
             Value::Null => "null".to_owned(),
             Value::List(_) => "several lists".to_owned(),
-            other => format!("`{:.40}`", other.to_string()),
+            // Errors reach reports, which hold no row's text.
+            Value::Text(_) => "text".to_owned(),
+            Value::Map(_) => "an object".to_owned(),
+            number => format!("`{number}`"),
         };
         format!("`{column}` holds {found} where an integer should be; give each row one list of integers")
     })

@@ -13,7 +13,7 @@ use parquet::arrow::ArrowWriter;
 use support::Model;
 use tempfile::TempDir;
 
-const FILES: [&str; 11] = [
+const FILES: [&str; 12] = [
     "tokens.datasets.parquet",
     "tokens.gzip.parquet",
     "tokens.lz4.feather",
@@ -21,6 +21,7 @@ const FILES: [&str; 11] = [
     "tokens.objects.npz",
     "chat.npz",
     "votes.npz",
+    "votes.checksums.parquet",
     "chat.pandas.parquet",
     "chat.json-feature.parquet",
     "mixed.zstd.arrow",
@@ -106,6 +107,16 @@ fn no_cut_passes_and_no_changed_byte_panics() {
             refused += usize::from(model.read(changed).is_err());
         }
         assert!(refused > 50, "{name}");
+    }
+}
+
+#[test]
+fn a_changed_value_fails_its_checksum() {
+    for (name, value) in [("votes.checksums.parquet", &b" yes"[..]), ("tokens.objects.npz", b"\x9c\xff\xff\xff")] {
+        let mut bytes = fs::read(sample(name)).unwrap();
+        let at = bytes.windows(value.len()).position(|it| it == value).unwrap();
+        bytes[at] ^= 1;
+        Model::with_tokenizer().refuses(bytes, "checksum");
     }
 }
 

@@ -1,8 +1,17 @@
 //! Text files as editors save them.
 
+use std::io::Read;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
 use crate::{Fault, OpenFile, limits};
 
-/// The whole file, without its byte-order mark and with `\n` line ends. UTF-16 is what PowerShell writes.
+/// Text as UTF-8, without its byte-order mark. UTF-16 is what PowerShell writes; anything else passes unchanged.
+pub fn decoded<R: Read>(stored: R) -> impl Read {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(stored)
+}
+
+/// The whole file, with `\n` line ends.
 pub fn read(file: &OpenFile) -> Result<String, Fault> {
     if file.size > limits::TEXT_FILE {
         return Err(limits::exceeded(
@@ -10,15 +19,9 @@ pub fn read(file: &OpenFile) -> Result<String, Fault> {
             format!("{} for a settings file", limits::mebibytes(limits::TEXT_FILE)),
         ));
     }
-    let bytes = file.bytes(0, file.size)?;
-    let utf16 = |units: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&units.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        // Keys and numbers are ASCII in every encoding, so a comment in a legacy one does no harm.
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    };
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    let mut bytes = Vec::with_capacity(file.size as usize);
+    decoded(file.section(0..file.size)).read_to_end(&mut bytes)?;
+    // Keys and numbers are ASCII in every encoding, so a comment in a legacy one does no harm.
+    let text = String::from_utf8(bytes).unwrap_or_else(|bad| String::from_utf8_lossy(bad.as_bytes()).into_owned());
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
 }

@@ -1,16 +1,25 @@
 //! Finds where each row's text lies without parsing it, so that rows can be parsed in parallel.
 
+use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 
-use ckpt_audit_formats::OpenFile;
+use ckpt_audit_formats::{OpenFile, text};
 use memchr::{memchr2, memchr2_iter};
 
-use super::encoding::{BYTE_ORDER_MARK, Utf8Reader};
 use crate::Error;
-use crate::limits::{CHUNK_ROWS, ROW_BYTES};
+use crate::limits::{CHUNK_BYTES, CHUNK_ROWS, ROW_BYTES};
 
 pub const LFS_POINTER: &str = "this is a Git LFS pointer, not the data; run `git lfs pull`";
+/// Files that were joined with `cat` keep theirs.
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// Whether a file that begins so is text. Every binary format has a control byte among its first.
+pub fn is_json(head: &[u8]) -> bool {
+    let mut start = Vec::new();
+    text::decoded(head).read_to_end(&mut start).is_ok()
+        && start.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace())
+}
 
 /// One row's text.
 pub struct Piece<'a> {
@@ -35,7 +44,9 @@ enum Shape {
 
 pub struct Splitter<'a> {
     path: &'a Path,
-    reader: Utf8Reader<'a>,
+    reader: Box<dyn Read + Send>,
+    bytes_read: u64,
+    is_done: bool,
     buffer: Vec<u8>,
     /// Where the text that is not split yet begins, and on which line.
     at: usize,
@@ -45,13 +56,14 @@ pub struct Splitter<'a> {
 }
 
 impl<'a> Splitter<'a> {
-    pub fn new(path: &'a Path, file: &'a OpenFile) -> Result<Self, Error> {
-        let reader = Utf8Reader::new(file).map_err(|cause| Error::new(path, cause))?;
-        Ok(Self { path, reader, buffer: Vec::new(), at: 0, line: 1, rows: 0, shape: Shape::Undecided })
+    pub fn new(path: &'a Path, file: &OpenFile) -> Self {
+        let (reader, shape) = (Box::new(text::decoded(file.section(0..file.size))), Shape::Undecided);
+        Self { path, reader, bytes_read: 0, is_done: false, buffer: Vec::new(), at: 0, line: 1, rows: 0, shape }
     }
 
+    /// Counted in UTF-8.
     pub fn bytes_read(&self) -> u64 {
-        self.reader.offset
+        self.bytes_read
     }
 
     /// The next rows; none at the end of the file.
@@ -63,7 +75,7 @@ impl<'a> Splitter<'a> {
                 // The rows before a fault come first: the next call meets it again.
                 _ if !found.is_empty() => break,
                 Err(cause) => return Err(self.error(cause)),
-                Ok(None) if !self.reader.is_done() => self.refill()?,
+                Ok(None) if !self.is_done => self.refill()?,
                 Ok(None) if self.shape == Shape::Array => {
                     return Err(self.error("the file ends before the array's `]`; it was cut short, so save it again"));
                 }
@@ -84,13 +96,17 @@ impl<'a> Splitter<'a> {
             let limit = ROW_BYTES >> 20;
             return Err(self.error(&format!("this row is past the limit of {limit} MiB; write one row to a line")));
         }
-        self.reader.read_more(&mut self.buffer).map_err(|cause| Error::new(self.path, cause))
+        self.buffer.reserve(CHUNK_BYTES);
+        let read = self.reader.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut self.buffer);
+        let count = read.map_err(|cause| Error::new(self.path, cause))?;
+        (self.bytes_read, self.is_done) = (self.bytes_read + count as u64, count < CHUNK_BYTES);
+        Ok(())
     }
 
     /// The next row that is wholly in the buffer.
     fn next_row(&mut self) -> Result<Option<Found>, &'static str> {
         loop {
-            let (rest, is_last) = (&self.buffer[self.at..], self.reader.is_done());
+            let (rest, is_last) = (&self.buffer[self.at..], self.is_done);
             let to_end = is_last.then_some(rest.len());
             let line_length = || memchr2(b'\n', b'\r', rest).or(to_end);
             // A byte-order mark, `//` or CRLF may lie across the end of the buffer.

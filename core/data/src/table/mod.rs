@@ -12,8 +12,9 @@ use arrow_array::RecordBatch;
 use crate::Error;
 use crate::limits::{CHUNK_BYTES, CHUNK_ROWS};
 use crate::record::Record;
-pub use shard::Kind;
+pub use folder::shards;
 use shard::Shard;
+pub use shard::{Kind, damaged};
 
 /// Shards whose rows are numbered in one run.
 pub struct Table {
@@ -36,7 +37,7 @@ impl Table {
     }
 
     pub fn of_folder(path: &Path) -> Result<Self, Error> {
-        let (path, files) = folder::shards(path)?;
+        let (path, files) = shards(path)?;
         Ok(Self { path, shards: files.iter().map(|file| Shard::new(file)).collect::<Result<_, _>>()? })
     }
 
@@ -74,6 +75,6 @@ impl Part<'_> {
     }
 
     pub fn record(&self, row: usize) -> Result<Record, String> {
-        guard::catching_panics(|| cells::record(&self.columns, row)).map_err(shard::damaged)?
+        guard::catching_panics(|| cells::record(&self.columns, row)).map_err(damaged)?
     }
 }

@@ -5,6 +5,7 @@ mod classes;
 mod template;
 mod tojson;
 mod tokenizer;
+mod windows;
 mod word_piece;
 
 pub use chat::Chat;

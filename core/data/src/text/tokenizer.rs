@@ -1,9 +1,9 @@
 //! The model's tokenizer, with its special tokens and chat templates.
 
 use std::borrow::Cow;
-use std::ops::Range;
 
 use super::template::Template;
+use super::windows::{self, Placed, WINDOW};
 use super::word_piece;
 use crate::model::{ModelFiles, read_text};
 
@@ -75,17 +75,27 @@ impl Tokenizer {
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<i64>, String> {
+        if text.len() > WINDOW {
+            let mut ids = Vec::new();
+            self.in_windows(text, add_special_tokens, |tokens| ids.extend(tokens.iter().map(|(id, _)| id)))?;
+            return Ok(ids);
+        }
         let encoding = self.inner.encode_fast(text, add_special_tokens).map_err(failed)?;
         Ok(encoding.get_ids().iter().map(|&id| id.into()).collect())
     }
 
     /// Each token with the bytes of `text` that it covers. No special token is added.
-    pub(super) fn encode_with_places(&self, text: &str) -> Result<Vec<(i64, Range<usize>)>, String> {
-        self.inner.encode(text, false).map(placed).map_err(failed)
+    pub(super) fn encode_with_places(&self, text: &str) -> Result<Vec<Placed>, String> {
+        let mut all = Vec::new();
+        self.in_windows(text, false, |tokens| all.extend_from_slice(tokens)).map(|()| all)
     }
 
-    /// The same, with places counted in characters.
-    pub fn encode_with_characters(&self, text: &str) -> Result<Vec<(i64, Range<usize>)>, String> {
+    fn in_windows(&self, text: &str, add_special_tokens: bool, keep: impl FnMut(&[Placed])) -> Result<(), String> {
+        windows::tokenize(text, |part| self.inner.encode(part, add_special_tokens).map(placed).map_err(failed), keep)
+    }
+
+    /// Each token with the characters that it covers, for the short texts of a span row.
+    pub fn encode_with_characters(&self, text: &str) -> Result<Vec<Placed>, String> {
         self.inner.encode_char_offsets(text, false).map(placed).map_err(failed)
     }
 
@@ -116,7 +126,7 @@ impl Tokenizer {
     }
 }
 
-fn placed(encoding: tokenizers::Encoding) -> Vec<(i64, Range<usize>)> {
+fn placed(encoding: tokenizers::Encoding) -> Vec<Placed> {
     encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(from, to))| (id.into(), from..to)).collect()
 }
 

@@ -56,6 +56,8 @@ def main() -> None:
     feather.write_feather(table(TOKENS).cast(odd), "tokens.lz4.feather", chunksize=2)
     options: dict[str, Any] = {"use_compliant_nested_type": False, "store_schema": False, "data_page_version": "2.0"}
     parquet.write_table(table(TOKENS), "tokens.gzip.parquet", compression="gzip", **options)
+    checked: dict[str, Any] = {"write_page_checksum": True, "write_statistics": False, "store_schema": False}
+    parquet.write_table(table(VOTES), "votes.checksums.parquet", compression="none", **checked)
     columns: dict[str, Any] = {key: np.array([row[key] for row in TOKENS], np.int32) for key in TOKENS[0]}
     np.savez_compressed("tokens.npz", **columns)
 

@@ -1,5 +1,8 @@
 //! Streams a file's rows: later chunks are parsed on all cores while the caller visits earlier ones.
 
+mod checksums;
+mod stamp;
+
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
@@ -8,10 +11,11 @@ use ckpt_audit_formats::OpenFile;
 use ckpt_audit_sdk::{Data, Recipe, Row};
 use rayon::prelude::*;
 
+use self::stamp::Stamp;
 use crate::batch::Batches;
 use crate::json::{self, Splitter};
 use crate::layout::Layouts;
-use crate::limits::CHUNKS_AHEAD;
+use crate::limits::{CHUNKS_AHEAD, SHOWN_TOKENS};
 use crate::model::ModelFiles;
 use crate::record::{OwnedRow, Record, Tokens};
 use crate::table::{Kind, Table};
@@ -21,6 +25,7 @@ use crate::{Error, ShownRow};
 pub struct Dataset {
     path: PathBuf,
     size: u64,
+    stamp: Stamp,
     container: Container,
     layouts: Layouts,
     info: Data,
@@ -45,18 +50,10 @@ impl Dataset {
     /// Opens a file, whose content decides its format, or a folder of shards. The tokenizer, the chat template and the
     /// configs each come from the first of `model_folders` that has them; the tokenizer is loaded when a row needs it.
     pub fn open(path: &Path, model_folders: &[PathBuf], recipe: &Recipe) -> Result<Self, Error> {
-        let (path, size, container) = if path.is_dir() {
-            let table = Table::of_folder(path)?;
-            (table.path.clone(), table.size(), Container::Table(table))
-        } else {
-            let file = OpenFile::open(path).map_err(|cause| Error::new(path, cause))?;
-            (path.to_owned(), file.size, Container::of_file(path, file)?)
-        };
-        if container.is_empty(&path)? {
-            return Err(Error::new(&path, "it is empty: there is no row to train on; check the step that wrote it"));
-        }
+        let stamp = Stamp::of(path);
+        let (path, size, container) = stamp.vouch_for(Container::open(path))?;
         let model = ModelFiles::new(model_folders);
-        Ok(Self { info: model.info(&path), path, size, container, layouts: Layouts::new(model, recipe) })
+        Ok(Self { info: model.info(&path), path, size, stamp, container, layouts: Layouts::new(model, recipe) })
     }
 
     /// The path and the model's special tokens.
@@ -87,11 +84,11 @@ impl Dataset {
         progress: &(dyn Fn(u64) + Sync),
         visit: &mut dyn FnMut(OwnedRow) -> ControlFlow<()>,
     ) -> Result<(), Error> {
-        let mut next_chunk = self.chunks(None)?;
+        let mut next_chunk = self.chunks(None);
         // A pool of its own, since the caller may be holding the global pool's only thread.
         let pool = rayon::ThreadPoolBuilder::new().build().map_err(|cause| Error::new(&self.path, cause))?;
         let (sender, chunks) = mpsc::sync_channel(CHUNKS_AHEAD);
-        std::thread::scope(|scope| {
+        let read = std::thread::scope(|scope| {
             scope.spawn(move || {
                 while let Some(chunk) = pool.install(&mut next_chunk).transpose() {
                     let has_failed = chunk.is_err();
@@ -114,15 +111,25 @@ impl Dataset {
             }
             progress(self.size() - reported);
             Ok(())
-        })
+        });
+        self.stamp.vouch_for(read)
     }
 
     /// One row's tokens, by the number that findings give it.
     pub fn show(&self, number: u64) -> Result<ShownRow, Error> {
-        let mut next_chunk = self.chunks(Some(number))?;
+        let row = self.stamp.vouch_for(self.row(number))?;
+        if row.sequences.iter().map(|tokens| tokens.ids.len()).sum::<usize>() > SHOWN_TOKENS {
+            let cause = format!("it is past the limit of {SHOWN_TOKENS} tokens that can be shown; choose another row");
+            return Err(Error::at_row(&self.path, number, cause));
+        }
+        Ok(ShownRow::new(row, self.layouts.tokenizer_if_any(&self.path)?, self.layouts.max_length))
+    }
+
+    fn row(&self, number: u64) -> Result<OwnedRow, Error> {
+        let mut next_chunk = self.chunks(Some(number));
         while let Some(chunk) = next_chunk()? {
             if let Some(row) = chunk.rows.into_iter().next() {
-                return Ok(ShownRow::new(row?, self.layouts.tokenizer_if_any(&self.path)?, self.layouts.max_length));
+                return row;
             }
         }
         let numbering = "rows count from 1, and in JSON Lines a row's number is its line";
@@ -130,11 +137,11 @@ impl Dataset {
     }
 
     /// The chunks of the file, with all their rows or with `only` one.
-    fn chunks(&self, only: Option<u64>) -> Result<Chunks<'_>, Error> {
+    fn chunks(&self, only: Option<u64>) -> Chunks<'_> {
         match &self.container {
             Container::Json(file) => self.json_chunks(file, only),
-            Container::Table(table) => Ok(self.table_chunks(table, only)),
-            Container::Batches(batches) => Ok(self.batch_chunks(batches, only)),
+            Container::Table(table) => self.table_chunks(table, only),
+            Container::Batches(batches) => self.batch_chunks(batches, only),
         }
     }
 
@@ -164,9 +171,9 @@ impl Dataset {
         })
     }
 
-    fn json_chunks<'a>(&'a self, file: &'a OpenFile, only: Option<u64>) -> Result<Chunks<'a>, Error> {
-        let mut splitter = Splitter::new(&self.path, file)?;
-        Ok(Box::new(move || {
+    fn json_chunks<'a>(&'a self, file: &'a OpenFile, only: Option<u64>) -> Chunks<'a> {
+        let mut splitter = Splitter::new(&self.path, file);
+        Box::new(move || {
             let pieces = splitter.next_pieces()?;
             if pieces.is_empty() {
                 return Ok(None);
@@ -179,7 +186,7 @@ impl Dataset {
                 self.lay_out(piece.number, record).map_err(|cause| Error::at_line(&self.path, piece.line, cause))
             });
             Ok(Some(Chunk { rows: rows.collect(), bytes_read: splitter.bytes_read() }))
-        }))
+        })
     }
 
     fn lay_out(&self, number: u64, mut record: Record) -> Result<OwnedRow, String> {
@@ -189,18 +196,37 @@ impl Dataset {
 }
 
 impl Container {
+    /// Also gives the path that stands for it, and its size.
+    fn open(path: &Path) -> Result<(PathBuf, u64, Self), Error> {
+        let (path, size, container) = if path.is_dir() {
+            let table = Table::of_folder(path)?;
+            (table.path.clone(), table.size(), Self::Table(table))
+        } else {
+            let file = OpenFile::open(path).map_err(|cause| Error::new(path, cause))?;
+            (path.to_owned(), file.size, Self::of_file(path, file)?)
+        };
+        if container.is_empty(&path)? {
+            return Err(Error::new(&path, "it is empty: there is no row to train on; check the step that wrote it"));
+        }
+        Ok((path, size, container))
+    }
+
     fn of_file(path: &Path, file: OpenFile) -> Result<Self, Error> {
         let head = file.bytes(0, 16).map_err(|cause| Error::new(path, cause))?;
         Ok(match Kind::of(&head) {
             Some(_) => Self::Table(Table::of_file(path)?),
             None if json::is_json(&head) => Self::Json(file),
-            None => Self::Batches(Box::new(Batches::open(path)?)),
+            None => {
+                let batches = Batches::open(path)?;
+                checksums::verify(path)?;
+                Self::Batches(Box::new(batches))
+            }
         })
     }
 
     fn is_empty(&self, path: &Path) -> Result<bool, Error> {
         Ok(match self {
-            Self::Json(file) => Splitter::new(path, file)?.next_pieces()?.is_empty(),
+            Self::Json(file) => Splitter::new(path, file).next_pieces()?.is_empty(),
             Self::Table(table) => table.parts().next().transpose()?.is_none(),
             Self::Batches(batches) => batches.row_count() == 0,
         })
