@@ -66,7 +66,7 @@ def test_the_gate_stops_a_half_model_before_any_step():
     with pytest.raises(ckpt_audit.AuditFailed, match="(?s)stopped at its start.*fp16-adam.*set bf16 to true") as raised:
         gated.train()
     assert gated.state.global_step == 0 and all(parameter.grad is None for parameter in model.parameters())
-    assert raised.value.path.samefile("run/captured-step") and os.listdir("run") == ["captured-step"]
+    assert raised.value.path.samefile("run/_captured-step") and os.listdir("run") == ["_captured-step"]
 
     with pytest.raises(ckpt_audit.AuditFailed, match="fp16-adam"):
         trainer(model, callbacks=[ckpt_audit.AuditCallback(fail_on="warning")]).train()
@@ -90,8 +90,8 @@ def test_a_bad_step_of_a_trainer_is_caught(bad_step):
     model.model.layers[0].input_layernorm = torch.nn.LayerNorm(32)
     with pytest.raises(ckpt_audit.AuditFailed, match=f"step {bad_step} went wrong"):
         trainer(model, data, train_sampling_strategy="sequential", bf16=True).train()
-    assert blamed("run/captured-step") == ("forward", "model.layers.0.input_layernorm")
-    assert manifest("run/captured-step")["recipe"].items() >= {"autocast": "bfloat16", "max_grad_norm": 1.0}.items()
+    assert blamed("run/_captured-step") == ("forward", "model.layers.0.input_layernorm")
+    assert manifest("run/_captured-step")["recipe"].items() >= {"autocast": "bfloat16", "max_grad_norm": 1.0}.items()
 
 
 def test_each_save_is_audited():
@@ -167,4 +167,4 @@ def test_trl(kind, caplog):
     model = llama()
     with pytest.raises(ckpt_audit.AuditFailed, match="step 1 went wrong"):
         train(model, Spoil(), ckpt_audit.AuditCallback())
-    assert blamed("run/captured-step") == ("forward", "base_model.model.model.layers.1.mlp.down_proj")
+    assert blamed("run/_captured-step") == ("forward", "base_model.model.model.layers.1.mlp.down_proj")

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import os
-import shutil
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -15,8 +14,10 @@ from transformers import TrainerCallback
 
 from ._check import FailOn, StrPath, check, several
 from ._observer import Seen
+from ._place import Place
 from ._record import Record
 from ._report import AuditError, AuditFailed, Report
+from ._scratch import Scratch
 from ._subject import Subject, own_folder, ranks
 from ._trace import Trace
 from ._watch import Watch
@@ -28,7 +29,8 @@ class AuditCallback(TrainerCallback):
     """Audits the model before training and the first batch before its update, watches the run, and audits each save.
 
     What fails raises `AuditFailed`, and other warnings are logged once. `path` is where a bad start or step is kept,
-    by default `captured-step` in the output folder. The other options are those of `check`.
+    by default `_captured-step` in the output folder, which `push_to_hub` does not upload. The other options are those
+    of `check`.
     """
 
     def __init__(
@@ -48,13 +50,15 @@ class AuditCallback(TrainerCallback):
         self._logged: set[str] = set()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        self.on_train_end(args, state, control)
+        self._close()
         if args.torch_compile:
             raise AuditError("torch_compile is not supported: it fuses the modules that are to be watched; turn it off")
         if args.n_gpu > 1:
             raise AuditError("DataParallel is not supported: launch with torchrun, or show Trainer one GPU")
         subject = Subject(given["model"], given["optimizer"])
-        path = own_folder(self._path if self._path is not None else Path(args.output_dir) / "captured-step")
+        place = Place(self._path, args)
+        _on_first_rank(place.prepare)
+        path = own_folder(place.path)
         known = {"framework": "transformers"}
 
         def gate() -> None:
@@ -91,6 +95,10 @@ class AuditCallback(TrainerCallback):
         self._closing(audit_save)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._close()
+        Place(self._path, args).clear()
+
+    def _close(self) -> None:
         if self._watch is not None:
             self._watch.close()
         self._watch = None
@@ -100,7 +108,7 @@ class AuditCallback(TrainerCallback):
         try:
             _on_first_rank(task)
         except AuditError:
-            self.on_train_end(None, None, None)
+            self._close()
             raise
 
     def _audit(self, path: Path) -> Report:
@@ -122,22 +130,30 @@ class AuditCallback(TrainerCallback):
 
     def _gate(self, path: Path, what: str, write: Callable[[Path], None]) -> None:
         """Audits what `write` makes, and keeps that at `path` only if it fails."""
-        trial = path.with_name(f".{path.name}.{os.getpid()}.gate")
+        scratch = Scratch(path)
         try:
-            write(trial)
+            write(trial := scratch.place("trial"))
             report = self._audit(trial)
+        except OSError as error:
+            _log.warning("%s is not audited, as it cannot be written beside %s: %s", what.capitalize(), path, error)
+            return
         finally:
-            shutil.rmtree(trial, ignore_errors=True)
+            scratch.remove()
+        failure = f"training was stopped at its start, because {what} fails the audit"
         if not report.passed:
-            write(path)
+            try:
+                write(path)
+            except OSError as error:
+                raise AuditFailed(f"{failure}.\n\n{report}\n\nIt could not be kept in {path}: {error}", report) from error
             report = self._audit(path)
-        self._judge(report, f"training was stopped at its start, because {what} fails the audit", path)
+        self._judge(report, failure, path)
 
     def _judge(self, report: Report, failure: str, path: Path) -> None:
         if not report.passed:
             findings = "\n".join(str(it) for it in report.findings if it.severity != "note")
+            command = shlex.join(["audit", str(path)])
             raise AuditFailed(
-                f"{failure}.\n\n{findings or report}\n\nFor the whole report, run: audit {path}", report, path
+                f"{failure}.\n\n{findings or report}\n\nFor the whole report, run: {command}", report, path
             )
         for finding in report.findings:
             if finding.severity != "note":

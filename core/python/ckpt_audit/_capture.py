@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shlex
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -18,7 +19,6 @@ from ._subject import Subject, own_folder
 from ._trace import Trace
 
 _log = logging.getLogger("ckpt_audit")
-_CAPTURED = "The step that raised is captured; run `audit %s`"
 
 
 def capture(model: nn.Module, optimizer: Optimizer | None, path: StrPath) -> Capture:
@@ -63,17 +63,20 @@ class Capture(Observer):
                 raise AuditError("nothing was captured: the block called neither this model nor this optimizer")
             # A GPU reports a failed assert late, perhaps only to this read.
             if (late := self._publish(seen)) is not None:
-                _log.warning(_CAPTURED, self.path)
+                self._log_raised()
                 raise late
         elif isinstance(error, Exception):
             try:
                 self._publish(seen, exception=describe(error))
-                _log.warning(_CAPTURED, self.path)
+                self._log_raised()
             except Exception as cause:
                 # The block's own exception matters more.
                 _log.warning("The step that raised could not be written to %s: %s", self.path, cause)
         else:
             self._record.draft.discard()
+
+    def _log_raised(self) -> None:
+        _log.warning("The step that raised is captured; run `audit %s`", shlex.quote(str(self.path)))
 
     def _publish(self, seen: Seen, **facts: Any) -> RuntimeError | None:
         """Where the device can no longer be read, writes the batch and the measures alone, and returns its error."""

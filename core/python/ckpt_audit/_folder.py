@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
-import secrets
-import shutil
-import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,9 @@ from typing import Any
 from torch import Tensor
 
 from . import _safetensors
+from ._credentials import scrub
 from ._report import AuditError
+from ._scratch import Scratch, sweep
 
 FORMAT = "ckpt-audit-captured-step"
 VERSION = 1
@@ -41,6 +41,18 @@ def require_replaceable(path: Path) -> None:
         raise AuditError(f"{path} would lie inside the captured step {path.parent}; remove that, or give a new folder")
 
 
+def remove_steps(path: Path) -> None:
+    """Removes the captured step at `path`, or those of its ranks, and their leftovers. Any other file stays."""
+    ranks = {found.name.strip("_.").partition(".")[0] for found in path.glob("*rank-[0-9]*")}
+    for folder in [*(path / rank for rank in ranks), path]:
+        sweep(folder)
+        with contextlib.suppress(OSError):
+            # The manifest goes last, since it says what else may.
+            for name in sorted(_files_of_step(folder) & set(os.listdir(folder)), key=MANIFEST.__eq__):
+                (folder / name).unlink()
+            folder.rmdir()
+
+
 def _files_of_step(path: Path) -> set[str]:
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
@@ -55,12 +67,10 @@ class Draft:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        # Hidden, so that `audit` passes over what a killed process leaves behind.
-        self._staging = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+        self._scratch = Scratch(path)
         self._held: dict[str, dict[str, Tensor]] = {}
         self._room = _HELD_BYTES
         self._files: set[str] = set()
-        self._clean_up = weakref.finalize(self, _remove, self._staging, os.getpid())
 
     def __contains__(self, file: str) -> bool:
         return file in self._files
@@ -76,7 +86,7 @@ class Draft:
         self._files.add(file)
 
     def kept(self, file: str) -> Iterable[tuple[str, Tensor]]:
-        return self._held[file].items() if file in self._held else _safetensors.read(self._staging / file)
+        return self._held[file].items() if file in self._held else _safetensors.read(self._place_of(file))
 
     def write(self, file: str, tensors: Mapping[str, Tensor]) -> None:
         _safetensors.write(self._place_of(file), tensors)
@@ -87,40 +97,38 @@ class Draft:
             out.flush()
             os.fsync(out.fileno())
 
+    def write_config(self, file: str, config: Mapping[str, Any]) -> None:
+        self.write_lines(file, [to_json(scrub(_plain(config)))])
+
     def publish(self, manifest: Mapping[str, Any], calls: Iterable[Mapping[str, Any]]) -> None:
         while self._held:
             self.write(*self._held.popitem())
-        head = {"format": FORMAT, "version": VERSION, "files": sorted(self._files), **manifest}
+        head = {"format": FORMAT, "version": VERSION, "files": sorted(self._files), **scrub(_plain(manifest))}
         # A line for each field and each call, so that the file can be read and searched.
         lines = ["{", *(f'"{key}": {to_json(value)},' for key, value in head.items())]
         self.write_lines(MANIFEST, [*lines, '"calls": [', ",\n".join(map(to_json, calls)), "]}"])
 
         require_replaceable(self.path)
-        earlier = self._staging.with_suffix(".old")
+        staging, earlier = self._scratch.place("new"), self._scratch.place("old")
         if self.path.exists():
             self.path.rename(earlier)
         try:
-            self._staging.rename(self.path)
+            staging.rename(self.path)
         except OSError:
             if earlier.exists():
                 earlier.rename(self.path)
             raise
-        shutil.rmtree(earlier, ignore_errors=True)
+        self.discard()
 
     def discard(self) -> None:
         self._held.clear()
-        self._clean_up()
+        self._scratch.remove()
 
     def _place_of(self, file: str) -> Path:
-        self._staging.mkdir(parents=True, exist_ok=True)
+        staging = self._scratch.place("new")
+        staging.mkdir(exist_ok=True)
         self._files.add(file)
-        return self._staging / file
-
-
-def _remove(staging: Path, owner: int) -> None:
-    # A data loader's forked worker inherits the draft.
-    if os.getpid() == owner:
-        shutil.rmtree(staging, ignore_errors=True)
+        return staging / file
 
 
 def to_json(value: object) -> str:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from . import _recipe
 from ._check import DISTRIBUTION
-from ._folder import Draft, to_json
+from ._credentials import redact
+from ._folder import Draft
 from ._observer import Seen
 from ._safetensors import is_storable, size_of
 from ._subject import Subject, ranks
@@ -177,9 +178,9 @@ class Record:
         """Writes the batch as rows with the configs that rules read them by, and returns its part of the recipe."""
         config = _config_of(self._subject.model)
         if config:
-            self.draft.write_lines("config.json", [to_json(config)])
+            self.draft.write_config("config.json", config)
         if not is_brief and (adapter := _adapter_config_of(self._subject)):
-            self.draft.write_lines("adapter_config.json", [to_json(adapter)])
+            self.draft.write_config("adapter_config.json", adapter)
         batches = list(trace.batch.rows(config, has_failed))
         if not batches:
             return {}
@@ -190,7 +191,7 @@ class Record:
 
 def describe(error: BaseException) -> str:
     """An exception as the manifest has it."""
-    return f"{type(error).__name__}: {error}"[:500]
+    return redact(f"{type(error).__name__}: {error}")[:500]
 
 
 def _option(value: object) -> object:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from ._check import StrPath
 from ._folder import require_replaceable
 from ._report import AuditError
+from ._scratch import sweep
 
 _SHARDED = "each rank holds only a part of the weights; capture on one device or under DDP, or audit a checkpoint"
 # By the start of a class's full name, so that none of these has to be imported.
@@ -126,4 +127,5 @@ def own_folder(path: StrPath) -> Path:
     folder = Path(path).expanduser().resolve()
     folder = folder / f"rank-{rank}" if size > 1 else folder
     require_replaceable(folder)
+    sweep(folder)
     return folder

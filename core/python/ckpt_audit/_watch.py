@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
+import shlex
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -65,6 +67,7 @@ class Watch(Observer):
         """Stops watching, and takes every hook off."""
         self._stop_observing()
         self._passes.close()
+        self._forget_first_update()
 
     def __enter__(self) -> Watch:
         return self
@@ -99,8 +102,11 @@ class Watch(Observer):
 
     def _after_update(self) -> None:
         if (record := self._first_update) is not None:
-            record.keep_after_update()
+            # On a full disk the sample of the new weights is lost, and the verdict is not.
+            with contextlib.suppress(OSError):
+                record.keep_after_update()
             if record.is_ruinous():
+                self._first_update = None
                 record.undo_update()
                 self._fail(record, "its update made weights NaN or infinite, and was undone")
             self._forget_first_update()
@@ -146,7 +152,7 @@ class Watch(Observer):
         except AuditError as error:
             report = error.report
         findings = "".join(f"{it}\n" for it in report.findings if it.severity != "note") if report else ""
-        advice = f"The step is in {self.path}. To try fixes, run: audit replay {self.path}"
+        advice = f"The step is in {self.path}. To try fixes, run: audit replay {shlex.quote(str(self.path))}"
         raise AuditFailed(f"{said}.\n\n{findings}\n{advice}", report, self.path)
 
     def _rerun(self, trace: Trace) -> None:
