@@ -1,7 +1,8 @@
+use std::borrow::Cow;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use ckpt_audit_engine::{Assignment, Device, Gate, PluginSources, PolicyFile, Request, RowChoice};
+use ckpt_audit_engine::{Assignment, Device, Gate, PluginSources, PolicyFile, Request, RowChoice, credentials};
 use ckpt_audit_sdk::Severity;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum, ValueHint};
@@ -28,20 +29,32 @@ pub struct Args {
 }
 
 impl Args {
-    /// Exits with a usage error if the arguments do not fit together.
-    pub fn settle(self) -> Self {
+    /// The process's arguments. Exits with help, or with a usage error.
+    pub fn read() -> Self {
+        Self::try_parse().and_then(Self::settle).unwrap_or_else(|error| {
+            // A usage error quotes what was typed.
+            if let Cow::Owned(redacted) = credentials::redact(&error.to_string()) {
+                eprint!("{redacted}");
+                std::process::exit(error.exit_code());
+            }
+            error.exit()
+        })
+    }
+
+    /// Refuses arguments that do not fit together.
+    fn settle(self) -> Result<Self, clap::Error> {
         let runs_rules = matches!(self.command, None | Some(Command::Replay { .. }));
         let mistake = match (&self.command, self.paths.is_empty()) {
             (None, true) => "give a checkpoint file or folder",
             (Some(_), false) => "the command comes before its paths",
-            _ if runs_rules => return self,
+            _ if runs_rules => return Ok(self),
             _ if !matches!(self.options.format, Format::Table | Format::Json) => {
                 "junit, sarif and html are for `audit PATH` and `audit replay`; use --format table or json"
             }
             _ if !self.options.require.is_empty() => "this command runs no rule, so --require could not be met",
-            _ => return self,
+            _ => return Ok(self),
         };
-        Self::command().error(ErrorKind::ArgumentConflict, mistake).exit()
+        Err(Self::command().error(ErrorKind::ArgumentConflict, mistake))
     }
 
     pub fn completions(shell: Shell) -> String {
@@ -128,6 +141,9 @@ pub struct Options {
     /// How to print the result; junit, sarif and html are for a check or a replay
     #[arg(long, global = true, value_enum, default_value_t)]
     pub format: Format,
+    /// Put the text of training rows in html, junit and sarif reports
+    #[arg(long, global = true)]
+    show_rows: bool,
     /// Where to compute: cpu, cuda[:N] or auto
     #[arg(long, global = true, default_value = "auto")]
     pub device: Device,
@@ -168,6 +184,11 @@ impl Options {
             gate: self.gate(),
             figures: self.format == Format::Html,
         }
+    }
+
+    /// A table or JSON stays with whoever has the data, and the other formats are made to be passed on.
+    pub fn shows_rows(&self) -> bool {
+        self.show_rows || matches!(self.format, Format::Table | Format::Json)
     }
 
     fn gate(&self) -> Gate {

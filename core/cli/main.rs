@@ -11,11 +11,10 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use ckpt_audit_engine::{self as engine, Catalogue, Plugins, ReplayOptions};
-use clap::Parser;
 
 use args::{Args, Command, Format, PluginsCommand};
 use progress::Bar;
-use render::{Results, catalogue, diff, json, printable, scaffold, self_test, tensors, tokens};
+use render::{Results, catalogue, diff, json, printable, private, scaffold, self_test, tensors, tokens};
 
 /// Replay makes and drops large tensors all the time. The C library returns each to the kernel, and faulting the
 /// pages in again takes as long as the arithmetic.
@@ -31,7 +30,7 @@ struct Outcome {
 }
 
 fn main() -> ExitCode {
-    let args = Args::parse().settle();
+    let args = Args::read();
     let supervised = engine::supervise(&args.options.plugin_sources(), || print(run(args)));
     ExitCode::from(supervised.unwrap_or_else(|crash| print(Err(crash))))
 }
@@ -62,13 +61,14 @@ impl Outcome {
 fn run(args: Args) -> Result<Outcome, String> {
     let options = &args.options;
     let plugins = || Plugins::load(&options.plugin_sources());
-    let as_json = options.format == Format::Json;
+    let (as_json, shows_rows) = (options.format == Format::Json, options.shows_rows());
     match args.command {
         None => {
             let plugins = plugins()?;
-            let report = engine::check(&options.request(args.paths), &plugins, &Bar::new())?;
-            let output =
-                Results { report: &report, replayed: None, catalogue: &Catalogue::of(&plugins) }.render(options.format);
+            let mut report = engine::check(&options.request(args.paths), &plugins, &Bar::new())?;
+            private::withhold(&mut report, shows_rows);
+            let results = Results { report: &report, replayed: None, catalogue: &Catalogue::of(&plugins), shows_rows };
+            let output = results.render(options.format);
             Ok(Outcome { output, has_findings: report.has_failures(), errors: report.errors })
         }
         Some(Command::Inspect { paths, row }) if options.data.is_some() => {
@@ -82,9 +82,10 @@ fn run(args: Args) -> Result<Outcome, String> {
         }
         Some(Command::Replay { path, steps, rows, fix }) => {
             let (asked, plugins) = (ReplayOptions { steps, rows, fix }, plugins()?);
-            let replayed = engine::replay(&options.request(vec![path]), &asked, &plugins, &Bar::new())?;
-            let results =
-                Results { report: &replayed.report, replayed: Some(&replayed), catalogue: &Catalogue::of(&plugins) };
+            let mut replayed = engine::replay(&options.request(vec![path]), &asked, &plugins, &Bar::new())?;
+            private::withhold(&mut replayed.report, shows_rows);
+            let catalogue = &Catalogue::of(&plugins);
+            let results = Results { report: &replayed.report, replayed: Some(&replayed), catalogue, shows_rows };
             let output = results.render(options.format);
             Ok(Outcome { output, has_findings: !replayed.has_passed(), errors: replayed.report.errors })
         }

@@ -1,5 +1,8 @@
 //! Input that is built to cost too much is refused by name.
 
+use std::env::consts::DLL_SUFFIX;
+use std::process::Command;
+
 use zip::write::SimpleFileOptions;
 
 use crate::harness::Scratch;
@@ -101,4 +104,31 @@ fn one_optimizer_state_that_is_listed_for_every_parameter() {
     let groups = Py::List(vec![dict([("params", many(b"K\0"))])]);
     let state = dict([(0, dict([("exp_avg", tensor(&[2], &[1.0]).into()), ("other", many(b"N"))]))]);
     Scratch::new().pth("a.pth", &dict([("state", state), ("param_groups", groups)])).json("a.pth").finds(&[]);
+}
+
+#[test]
+fn a_named_pipe_is_refused_wherever_a_path_goes() {
+    let scratch = Scratch::new();
+    let pipe = format!("pipes/libaudit_plugin_a{DLL_SUFFIX}");
+    assert!(Command::new("mkfifo").arg(scratch.path(&pipe)).status().unwrap().success());
+    for line in
+        ["@lora-run --plugin", "@lora-run --plugin-dir", "@lora-run --data", "inspect --data", "diff @healthy.pth"]
+    {
+        scratch.run(&format!("{line} {pipe}")).fails(&pipe);
+    }
+    scratch.run("@lora-run --plugin-dir pipes").fails("not a regular file");
+}
+
+#[test]
+fn an_expanded_view_is_drawn_and_compared_by_its_stored_values() {
+    let save = |values: &[f32], strides: [u64; 2]| {
+        dict([("fc.weight", Py::View(tensor(&[1 << 16], values), 0, vec![1 << 16; 2], strides.to_vec()))])
+    };
+    let scratch = Scratch::new();
+    scratch.pth("a.pth", &save(&[1.0, 1e-9], [1, 0])).pth("b.pth", &save(&[3.0, 1e-9], [1, 0]));
+    scratch.run("a.pth --format html").says("<h1>Passed").says("2,147,483,648");
+    let compared = &scratch.json("diff a.pth b.pth").list("tensors")[0];
+    assert_eq!(compared["changed"], 1u64 << 31);
+    assert_eq!(compared["distance"], 2f64.powi(33).sqrt());
+    scratch.pth("c.pth", &save(&[1.0], [0, 1])).run("diff a.pth c.pth").fails("limit of 2^26 elements");
 }

@@ -31,7 +31,7 @@ def show(project, browser):
 
 
 def test_a_replay_shows_every_part(show):
-    page = show(REPLAY)
+    page = show(f"{REPLAY} --show-rows")
     assert page.inner_text("h1") == "The run breaks, and a fix is confirmed"
     assert page.locator("#fixes .badge").all_inner_texts()[-1] == "confirmed"
     assert "".join(page.locator("#tokens p:not(.legend) .supervised").all_text_contents()).startswith(" The ")

@@ -5,6 +5,7 @@ pub mod diff;
 mod findings;
 mod html;
 mod junit;
+pub mod private;
 mod replay;
 mod sarif;
 pub mod scaffold;
@@ -13,7 +14,7 @@ pub mod tensors;
 mod timeline;
 pub mod tokens;
 
-use ckpt_audit_engine::{Catalogue, Replayed, Report, SCHEMA};
+use ckpt_audit_engine::{Catalogue, Replayed, Report, SCHEMA, credentials};
 use comfy_table::{Cell, ColumnConstraint, ContentArrangement, Table, presets};
 use serde::Serialize;
 
@@ -24,6 +25,7 @@ pub struct Results<'a> {
     pub report: &'a Report,
     pub replayed: Option<&'a Replayed>,
     pub catalogue: &'a Catalogue,
+    pub shows_rows: bool,
 }
 
 impl Results<'_> {
@@ -50,6 +52,7 @@ pub fn json(body: &impl Serialize) -> String {
 
 fn strict_json(document: &impl Serialize) -> String {
     let text = serde_json::to_string_pretty(document).expect("every key of a report is a string");
+    let text = private::redact_json(&text);
     // JSON itself escapes only the ASCII controls, and this output reaches terminals too.
     let mut safe = String::with_capacity(text.len() + 1);
     for c in text.chars().chain(['\n']) {
@@ -65,8 +68,12 @@ fn is_control(c: char) -> bool {
         || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// The text with its control characters spelled out.
+/// The text without its credentials, and with its control characters spelled out.
 pub fn printable(text: &str) -> String {
+    visible(&credentials::redact(text))
+}
+
+fn visible(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     text.chars().for_each(|c| if is_control(c) { safe.extend(c.escape_default()) } else { safe.push(c) });
     safe

@@ -1,6 +1,6 @@
 //! SARIF 2.1.0, for code-scanning dashboards.
 
-use ckpt_audit_engine::{Finding, Replayed, RuleEntry};
+use ckpt_audit_engine::{Finding, Replayed, RuleEntry, credentials};
 use serde_json::{Value, json};
 
 use super::{Results, findings, printable, replay};
@@ -11,7 +11,7 @@ const REPLAY: &str = "replay";
 /// Dashboards refuse results with thousands of locations.
 const MOST_TENSORS: usize = 100;
 
-pub fn document(Results { report, replayed, catalogue }: &Results) -> String {
+pub fn document(Results { report, replayed, catalogue, .. }: &Results) -> String {
     let mut rules: Vec<_> = catalogue.rules().map(rule).collect();
     let mut results: Vec<_> = report.findings.iter().map(result).collect();
     for allowed in &report.allowed {
@@ -88,6 +88,7 @@ fn location(path: &str) -> Value {
         _ if byte.is_ascii_alphanumeric() || b"/-._~".contains(&byte) => char::from(byte).to_string(),
         _ => format!("%{byte:02X}"),
     };
+    let path = credentials::redact(path);
     let scheme = if path.starts_with('/') { "file://" } else { "" };
     let uri = scheme.to_owned() + &path.trim_start_matches("./").bytes().map(escape).collect::<String>();
     json!({"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": 1}}})

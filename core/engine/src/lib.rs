@@ -28,6 +28,7 @@ mod timeline;
 
 pub use catalogue::{Catalogue, OptionEntry, PluginEntry, RuleEntry};
 pub use check::check;
+pub use ckpt_audit_formats::{credentials, shell};
 pub use ckpt_audit_recipe::Assignment;
 pub use crash::supervise;
 pub use device::Device;

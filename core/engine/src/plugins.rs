@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::env::consts::DLL_SUFFIX;
 use std::path::{Path, PathBuf};
 
+use ckpt_audit_formats::OpenFile;
 use ckpt_audit_sdk::Value;
 use ckpt_audit_sdk::abi::host::{ENTRY_SYMBOL, Entry, Handle, Outcome, Session};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
@@ -124,6 +125,8 @@ fn libraries_in(folder: &Path) -> Result<Vec<PathBuf>, String> {
 fn open(path: &Path) -> Result<Handle, String> {
     // A bare file name would make the loader search the system's folders.
     let path = path.canonicalize().map_err(|error| error.to_string())?;
+    // The loader would wait for ever on a named pipe.
+    OpenFile::open(&path).map_err(|error| error.to_string())?;
     let explain =
         |error: libloading::Error| std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
     // RTLD_NOW names a function that no library has here, and not by a crash when a rule first calls it.

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ffi::c_void;
+use std::hash::Hash;
 use std::ops::{ControlFlow, Range};
 
 use ckpt_audit_formats::{Checkpoint, ElementReader, StoredTensor, widen};
@@ -32,9 +33,17 @@ impl<'a> StoredTensors<'a> {
         kept: Option<ElementReader<'a>>,
     ) -> Result<ElementReader<'a>, String> {
         let (file, tensor) = self.0[index];
-        let reader = kept.map_or_else(|| ElementReader::new(file, tensor), Ok);
-        let read = reader.and_then(|mut reader| reader.read(first, out).map(|()| reader));
-        read.map_err(|fault| format!("{}: could not read {}: {fault}", file.path.display(), tensor.name))
+        read(file, tensor, first, out, kept)
+    }
+
+    pub fn get(&self, index: usize) -> (&'a Checkpoint, &'a StoredTensor) {
+        self.0[index]
+    }
+
+    /// The same for tensors that are one under several names, as tied weights are.
+    pub fn identity(&self, index: usize) -> impl Eq + Hash + Send + use<'a> {
+        let (file, tensor) = self.0[index];
+        (&file.path, tensor.view.as_ref().ok_or(index), &tensor.shape, tensor.dtype, tensor.is_numeric())
     }
 
     /// Fills `out` with the values of the elements that `read` gives.
@@ -48,6 +57,19 @@ impl<'a> StoredTensors<'a> {
         let mut stored = vec![0; out.len() * dtype.size()];
         read(&mut stored).map(|()| widen(dtype, &stored, out))
     }
+}
+
+/// [`StoredTensors::read`] for any view into a file.
+pub(crate) fn read<'a>(
+    file: &'a Checkpoint,
+    tensor: &'a StoredTensor,
+    first: u64,
+    out: &mut [u8],
+    kept: Option<ElementReader<'a>>,
+) -> Result<ElementReader<'a>, String> {
+    let reader = kept.map_or_else(|| ElementReader::new(file, tensor), Ok);
+    let read = reader.and_then(|mut reader| reader.read(first, out).map(|()| reader));
+    read.map_err(|fault| format!("{}: could not read {}: {fault}", file.path.display(), tensor.name))
 }
 
 impl Source for StoredTensors<'_> {

@@ -1,5 +1,5 @@
 use crate::parts::Placement;
-use crate::{BlobReader, Checkpoint, Fault, StoredTensor, View};
+use crate::{BlobReader, Checkpoint, Fault, StoredTensor, View, limits};
 
 /// How much of a blob is read at once to serve a strided view.
 const WINDOW: u64 = 1 << 20;
@@ -15,6 +15,10 @@ enum Source<'a> {
 impl<'a> ElementReader<'a> {
     pub fn new(checkpoint: &'a Checkpoint, tensor: &'a StoredTensor) -> Result<Self, Fault> {
         Ok(Self(match &tensor.view {
+            Some(view) if tensor.numel() > view.span(&tensor.shape).unwrap_or(0).max(limits::REPEATED_ELEMENTS) => {
+                let what = format!("reading each value of the expanded view {:?}", tensor.shape);
+                return Err(limits::exceeded(&what, "2^26 elements"));
+            }
             Some(view) => {
                 let blob = BlobReader::new(&checkpoint.reopen()?, &checkpoint.blobs[view.blob]);
                 Source::View(Box::new(ViewReader { tensor, view, blob }))
@@ -31,6 +35,19 @@ impl<'a> ElementReader<'a> {
             Source::Parts(checkpoint, tensor) => read_parts(checkpoint, tensor, first, out),
         }
     }
+}
+
+/// Tensors of one shape without the dimensions along which all of them are expanded, and how many elements each of
+/// those that are left stands for.
+pub fn without_repeats<const N: usize>(tensors: [&StoredTensor; N]) -> ([StoredTensor; N], u64) {
+    let is_expanded = |dim: usize| tensors.iter().all(|it| it.view.as_ref().is_some_and(|view| view.strides[dim] == 0));
+    let distinct = tensors.map(|tensor| {
+        let shape =
+            tensor.shape.iter().enumerate().map(|(dim, &size)| size.min(if is_expanded(dim) { 1 } else { size }));
+        StoredTensor { shape: shape.collect(), ..tensor.clone() }
+    });
+    let repeats = tensors[0].numel() / distinct[0].numel().max(1);
+    (distinct, repeats)
 }
 
 /// A rank file is open only while it is read, since a job can have more ranks than a process may have open files.

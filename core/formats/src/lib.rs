@@ -8,6 +8,7 @@
 mod blob;
 pub mod captured;
 mod checkpoint;
+pub mod credentials;
 mod elements;
 mod fault;
 mod foreign;
@@ -32,7 +33,7 @@ mod zip;
 
 pub use blob::{Blob, BlobReader, Encoding, OpenFile};
 pub use checkpoint::{Checkpoint, Format, StoredTensor, View};
-pub use elements::ElementReader;
+pub use elements::{ElementReader, without_repeats};
 pub use fault::Fault;
 pub use foreign::foreign_format;
 pub use parts::Part;

@@ -22,6 +22,8 @@ pub const WORK_FACTOR: u64 = 64;
 pub const WORK_ALLOWANCE: u64 = 256 << 20;
 /// Elements of a tensor that has more of them than its storage has.
 pub const BROADCAST_ELEMENTS: u64 = 1 << 32;
+/// Elements of such a tensor, where each repeat has to be read.
+pub const REPEATED_ELEMENTS: u64 = 1 << 26;
 
 pub(crate) fn exceeded(what: &str, limit: impl std::fmt::Display) -> Fault {
     Fault::Refused(format!("{what} is past the limit of {limit}"))

@@ -13,7 +13,7 @@ use ckpt_audit_sdk::Role;
 use ckpt_audit_sdk::text::{count, grouped, list};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::{Results, findings, printable, timeline};
+use super::{Results, findings, private, timeline, visible};
 
 const CONTENT_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 const MOST_LISTED: usize = 50;
@@ -36,14 +36,14 @@ pub fn page(results: &Results) -> String {
                 @for (finding, later) in timeline::folded(report) { (card(finding, &later, results)) }
                 @if let Some(replayed) = results.replayed { (replay::section(replayed)) }
                 @for run in timeline::worth_showing(report) { (saves(run)) }
-                @if let Some(figures) = &report.figures { (pictures(figures, report)) }
+                @if let Some(figures) = &report.figures { (pictures(figures, results)) }
                 (context(report))
                 footer { "audit " (env!("CARGO_PKG_VERSION")) ", on " (report.device) }
             }
         }
     };
     // Escaping leaves in the characters that reorder text or hide it.
-    page.into_string().lines().map(|line| printable(line) + "\n").collect()
+    private::redact_markup(&page.into_string()).lines().map(|line| visible(line) + "\n").collect()
 }
 
 fn verdict(Results { report, replayed, .. }: &Results, subject: &str) -> Markup {
@@ -116,7 +116,7 @@ fn saves(run: &Timeline) -> Markup {
     }
 }
 
-fn pictures(figures: &Figures, report: &Report) -> Markup {
+fn pictures(figures: &Figures, Results { report, shows_rows, .. }: &Results) -> Markup {
     let whose = html! { @if report.checkpoints.len() > 1 { " in " code { (figures.checkpoint) } } };
     html! {
         @if !figures.groups.is_empty() {
@@ -137,7 +137,7 @@ fn pictures(figures: &Figures, report: &Report) -> Markup {
         @if !figures.history.is_empty() {
             section #history { h2 { "Training log" } .plots { (history::draw(&figures.history)) } }
         }
-        @if let Some(row) = &figures.row { (tokens::section(row)) }
+        @if let Some(row) = &figures.row { (tokens::section(row, *shows_rows)) }
     }
 }
 

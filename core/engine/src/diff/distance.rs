@@ -1,16 +1,17 @@
 //! How far one tensor lies from another of its shape.
 
-use ckpt_audit_formats::{for_each_value, widen};
+use ckpt_audit_formats::{for_each_value, widen, without_repeats};
 use ckpt_audit_sdk::{Dtype, Role, Tensor};
 
 use crate::Progress;
-use crate::supplier::StoredTensors;
+use crate::supplier::{self, StoredTensors};
 
 /// Elements a read.
 const CHUNK: u64 = 1 << 16;
 /// Independent sums, so that the compiler can use vector instructions.
 const LANES: usize = 8;
 
+#[derive(Clone)]
 pub(super) struct Distance {
     pub changed: u64,
     /// `None` for packed bits, which are no numbers.
@@ -18,7 +19,7 @@ pub(super) struct Distance {
 }
 
 /// Over the elements that are finite on both sides.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Moved {
     changed: u64,
     squared_change: f64,
@@ -40,16 +41,18 @@ pub(super) fn measure(
     let counts_bits = is_packed
         || dtypes[0] == dtypes[1]
             && matches!(dtypes[0], Dtype::I64 | Dtype::U64 | Dtype::Complex32 | Dtype::Complex64 | Dtype::Complex128);
+    let whole = [0, 1].map(|side| stored[side].get(tensors[side].index));
+    let (distinct, repeats) = without_repeats(whole.map(|(_, tensor)| tensor));
     let (mut readers, mut bytes) = ([None, None], [Vec::new(), Vec::new()]);
     let (mut singles, mut doubles) = ([Vec::new(), Vec::new()], [Vec::new(), Vec::new()]);
     let (mut moved, mut changed_bits) = (Moved::default(), 0);
-    for first in (0..tensors[0].numel()).step_by(CHUNK as usize) {
-        let count = CHUNK.min(tensors[0].numel() - first) as usize;
+    for first in (0..distinct[0].numel()).step_by(CHUNK as usize) {
+        let count = CHUNK.min(distinct[0].numel() - first) as usize;
         for side in [0, 1] {
             bytes[side].resize(count * dtypes[side].size(), 0);
             readers[side] =
-                Some(stored[side].read(tensors[side].index, first, &mut bytes[side], readers[side].take())?);
-            progress.advance(bytes[side].len() as u64);
+                Some(supplier::read(whole[side].0, &distinct[side], first, &mut bytes[side], readers[side].take())?);
+            progress.advance(bytes[side].len() as u64 * repeats);
         }
         if counts_bits {
             let [before, after] = bytes.each_ref().map(|bytes| bytes.chunks_exact(dtypes[0].size()));
@@ -72,8 +75,8 @@ pub(super) fn measure(
         }
     }
     Ok(Distance {
-        changed: if counts_bits { changed_bits } else { moved.changed },
-        moved: (!is_packed).then_some(moved),
+        changed: repeats * if counts_bits { changed_bits } else { moved.changed },
+        moved: (!is_packed).then(|| moved.repeated(repeats)),
     })
 }
 
@@ -98,6 +101,16 @@ impl Moved {
 
     pub fn relative(&self) -> Option<f64> {
         Some((self.squared_change / self.squared_before).sqrt()).filter(|relative| relative.is_finite())
+    }
+
+    fn repeated(self, times: u64) -> Self {
+        Self {
+            changed: self.changed * times,
+            squared_change: self.squared_change * times as f64,
+            squared_before: self.squared_before * times as f64,
+            non_finite: self.non_finite.map(|count| count * times),
+            ..self
+        }
     }
 
     /// Sums are float64: the square of a second moment's change is below float32's range.

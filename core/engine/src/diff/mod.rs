@@ -3,9 +3,10 @@
 mod distance;
 mod matching;
 
+use std::collections::HashMap;
 use std::path::Path;
 
-use ckpt_audit_formats::Checkpoint;
+use ckpt_audit_formats::{Checkpoint, shell};
 use ckpt_audit_sdk::abi::Tables;
 use ckpt_audit_sdk::{Role, Tensor};
 use rayon::prelude::*;
@@ -90,12 +91,15 @@ pub fn diff(request: &Request, progress: &dyn Progress) -> Result<Diff, String> 
     let pairs = matching::pair_up(&sides[0].tables, &sides[1].tables);
     let stored = sides.each_ref().map(|side| StoredTensors::new(&side.files));
 
-    let compared = pairs.iter().filter_map(|pair| comparable(*pair)).flatten();
-    let size = compared.fold(0u64, |size, it| size.saturating_add(it.numel().saturating_mul(it.dtype.size() as u64)));
-    progress.start("comparing", size);
-    let measure = |pair| comparable(pair).map(|tensors| distance::measure(tensors, &stored, progress));
-    let distances: Vec<_> = pairs.par_iter().with_max_len(1).map(|pair| measure(*pair)).collect();
-    for (pair, distance) in pairs.into_iter().zip(distances) {
+    let identity = |tensors: [&Tensor; 2]| [0, 1].map(|side| stored[side].identity(tensors[side].index));
+    let compared: HashMap<_, _> =
+        pairs.iter().filter_map(|pair| comparable(*pair)).map(|it| (identity(it), it)).collect();
+    let sizes = compared.values().flatten().map(|it| it.numel().saturating_mul(it.dtype.size() as u64));
+    progress.start("comparing", sizes.fold(0, u64::saturating_add));
+    let each_once = Vec::from_iter(compared).into_par_iter().with_max_len(1);
+    let distances: HashMap<_, _> = each_once.map(|(key, it)| (key, distance::measure(it, &stored, progress))).collect();
+    for pair in pairs {
+        let distance = comparable(pair).map(|tensors| distances[&identity(tensors)].clone());
         let distance = distance.and_then(|distance| distance.map_err(|error| diff.errors.push(error)).ok());
         diff.tensors.push(difference(pair, &sides, distance));
     }
@@ -112,7 +116,7 @@ impl Side {
         let tables = unscanned.tables(None);
         for file in &tables.files {
             if let Some(seen) = file.observations.iter().find(|seen| seen.kind.is_failure()) {
-                return Err(format!("{}: {}; `audit {}` says more", file.path, seen.detail, path.display()));
+                return Err(format!("{}: {}; `audit {}` says more", file.path, seen.detail, shell::quote(path)));
             }
         }
         Ok(Self { files: unscanned.files, tables })

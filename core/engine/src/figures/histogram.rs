@@ -1,14 +1,15 @@
 //! Counts values by their power of two.
 
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
-use ckpt_audit_formats::widen;
+use ckpt_audit_formats::{widen, without_repeats};
 use ckpt_audit_sdk::Tensor;
 use rayon::prelude::*;
 
 use crate::Progress;
 use crate::subject::Subject;
-use crate::supplier::StoredTensors;
+use crate::supplier::{self, StoredTensors};
 
 /// Elements a read.
 const CHUNK: u64 = 1 << 16;
@@ -36,24 +37,30 @@ impl Histogram {
 
     pub(super) fn of(tensors: &[&Tensor], subject: &Subject, progress: &dyn Progress) -> Result<Self, String> {
         let stored = StoredTensors::new(subject.files());
-        let count = |tensor: &&Tensor| {
-            let (mut histogram, mut reader, mut bytes, mut values) = (Self::EMPTY, None, Vec::new(), Vec::new());
-            for first in (0..tensor.numel()).step_by(CHUNK as usize) {
-                values.resize(CHUNK.min(tensor.numel() - first) as usize, 0.0);
+        let mut names = HashMap::new();
+        tensors.iter().for_each(|&tensor| names.entry(stored.identity(tensor.index)).or_insert((tensor, 0)).1 += 1);
+        let count = |(tensor, names): (&Tensor, u64)| {
+            let (file, whole) = stored.get(tensor.index);
+            let ([distinct], repeats) = without_repeats([whole]);
+            let (mut once, mut reader, mut bytes, mut values) = (Self::EMPTY, None, Vec::new(), Vec::new());
+            for first in (0..distinct.numel()).step_by(CHUNK as usize) {
+                values.resize(CHUNK.min(distinct.numel() - first) as usize, 0.0);
                 bytes.resize(values.len() * tensor.dtype.size(), 0);
-                reader = Some(stored.read(tensor.index, first, &mut bytes, reader)?);
+                reader = Some(supplier::read(file, &distinct, first, &mut bytes, reader)?);
                 widen(tensor.dtype, &bytes, &mut values);
-                histogram.add(&values);
-                progress.advance(bytes.len() as u64);
+                once.add(&values);
+                progress.advance(bytes.len() as u64 * repeats * names);
             }
+            let mut histogram = Self::EMPTY.merged(&once, repeats);
             // The scan's count holds for float64 too, whose largest values have just become infinite.
             let non_finite = tensor.stats.map_or(histogram.non_finite, |stats| stats.non_finite());
             let too_large = std::mem::replace(&mut histogram.non_finite, non_finite).saturating_sub(non_finite);
             histogram.by_exponent[254] += too_large;
             histogram.overflow_float16 += too_large;
-            Ok(histogram)
+            Ok(Self::EMPTY.merged(&histogram, names))
         };
-        tensors.par_iter().with_max_len(1).map(count).try_reduce(|| Self::EMPTY, |a, b| Ok(a.merged(&b)))
+        let each_once = Vec::from_iter(names.into_values()).into_par_iter().with_max_len(1);
+        each_once.map(count).try_reduce(|| Self::EMPTY, |a, b| Ok(a.merged(&b, 1)))
     }
 
     /// How many values have a magnitude from 2 to the first of these powers up to twice the last.
@@ -87,12 +94,12 @@ impl Histogram {
         self.overflow_float16 += u64::from(huge);
     }
 
-    fn merged(mut self, other: &Self) -> Self {
-        self.by_exponent.iter_mut().zip(other.by_exponent).for_each(|(count, more)| *count += more);
-        self.zeros += other.zeros;
-        self.non_finite += other.non_finite;
-        self.overflow_float16 += other.overflow_float16;
-        self.underflow_float16 += other.underflow_float16;
+    fn merged(mut self, other: &Self, times: u64) -> Self {
+        self.by_exponent.iter_mut().zip(other.by_exponent).for_each(|(count, more)| *count += more * times);
+        self.zeros += other.zeros * times;
+        self.non_finite += other.non_finite * times;
+        self.overflow_float16 += other.overflow_float16 * times;
+        self.underflow_float16 += other.underflow_float16 * times;
         self
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use ckpt_audit_sdk::{Observation, Observed};
 
 use super::{Id, Object, Pickle};
+use crate::credentials::redact;
 
 const LONGEST_SHOWN: usize = 120;
 
@@ -33,13 +34,18 @@ pub(crate) fn observe_globals(pickle: &Pickle, observations: &mut Vec<Observatio
     for (name, (calls, args)) in globals.into_iter().map(|(name, use_)| (name.to_owned(), use_)).chain(attributes) {
         let mut seen = Observation::default();
         if let Some(args) = args {
-            let show = |&arg: &Id| pickle.text(arg).map_or("...".to_owned(), |text| format!("{:?}", shorten(text)));
+            let show = |&arg: &Id| pickle.text(arg).map_or("...".to_owned(), |text| format!("{:?}", preview(text)));
             seen.detail =
                 format!("{name}({})", pickle.list(args).iter().take(3).map(show).collect::<Vec<_>>().join(", "));
         }
         (seen.kind, seen.subject, seen.amount) = (Observed::PickleGlobal, name, calls);
         observations.push(seen);
     }
+}
+
+/// Credentials go first, since one that is cut short may not be known for one.
+fn preview(text: &str) -> String {
+    shorten(&redact(&text[..text.floor_char_boundary(8 * LONGEST_SHOWN)])).to_owned()
 }
 
 fn shorten(text: &str) -> &str {
