@@ -2,7 +2,7 @@
 
 use ckpt_audit_formats::{Checkpoint, Format, SavedOptimizer, saved_optimizers};
 use ckpt_audit_sdk::text::is_lora;
-use ckpt_audit_sdk::{Role, Source, Value};
+use ckpt_audit_sdk::{Role, Setting, Source, Value};
 
 use crate::frameworks::Framework;
 use crate::keys;
@@ -23,8 +23,9 @@ const CONFIG_KEYS: &[&str] = &[
     "ds_config",
 ];
 
-/// The keys of `adapter_config.json` that are read, here or by replay.
-pub(crate) const ADAPTER_KEYS: [&str; 4] = ["r", "lora_alpha", "target_modules", "modules_to_save"];
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// Its keys that are read, here or by replay.
+const ADAPTER_KEYS: [&str; 4] = ["r", "lora_alpha", "target_modules", "modules_to_save"];
 
 #[derive(Default)]
 pub(crate) struct Saved {
@@ -51,6 +52,13 @@ pub(crate) fn read(files: &[&Checkpoint]) -> Saved {
         saved.read_optimizer(optimizer, kind, file);
     }
     saved
+}
+
+/// The other entries of an adapter's config.
+pub(crate) fn unused_of_adapter(file: &Checkpoint) -> Vec<Setting> {
+    let unused =
+        file.metadata.entries().iter().filter(|(key, value)| !value.is_null() && !ADAPTER_KEYS.contains(&&**key));
+    unused.map(|(key, value)| setting(key, value.clone(), Source::Checkpoint, ADAPTER_CONFIG, key)).collect()
 }
 
 fn is_plain_adam(kind: &str) -> bool {
@@ -84,9 +92,7 @@ impl Saved {
     fn read_configs(&mut self, file: &Checkpoint) {
         let (name, root) = (file.name(), &file.metadata);
         match name.as_str() {
-            "adapter_config.json"
-                if root.get("peft_type").as_str().is_none_or(|kind| kind.eq_ignore_ascii_case("lora")) =>
-            {
+            ADAPTER_CONFIG if root.get("peft_type").as_str().is_none_or(|kind| kind.eq_ignore_ascii_case("lora")) => {
                 self.set("lora_r", root.get("r").as_i64(), file, "r");
                 self.set("lora_alpha", root.get("lora_alpha").as_f64(), file, "lora_alpha");
                 self.set("lora_rslora", root.get("use_rslora").as_bool().filter(|&is_on| is_on), file, "use_rslora");

@@ -16,7 +16,7 @@ use crate::places::Place;
 use crate::settings::{LossScale, Order, Settings};
 use crate::trainer::Trainer;
 use crate::watch::peaks;
-use crate::{Number, Progress, Replay, Result, Run, Step, optimizers};
+use crate::{Caveats, Number, Progress, Replay, Result, Run, Step, optimizers};
 
 /// A model under some settings.
 pub struct Plan {
@@ -119,7 +119,7 @@ impl Replay<'_> {
             trainable_tensors: model.trainable().count(),
             training_bytes: plan.setup.training_bytes,
             notes: notes(model, settings),
-            caveats: model.caveats.clone(),
+            caveats: caveats(model, settings),
             device: String::new(),
         };
         Ok(Trained { run, steps: all_steps, update })
@@ -152,6 +152,15 @@ fn steps_to_judge(batches: &Batches, asked: usize, is_new_lora: bool) -> Result<
         step += 1;
     }
     Ok(step + 1 + usize::from(is_new_lora))
+}
+
+fn caveats(model: &Model, settings: &Settings) -> Caveats {
+    let mut caveats = model.caveats.clone();
+    // Its weights have moved since training took its reference from them.
+    if settings.loss.has_reference() && model.trainable().any(|parameter| parameter.saved.step > 0) {
+        caveats.left_out.push("the run's own reference model".to_owned());
+    }
+    caveats
 }
 
 fn notes(model: &Model, settings: &Settings) -> Vec<String> {

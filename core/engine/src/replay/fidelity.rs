@@ -1,7 +1,7 @@
 //! Holds a run's configs against what replay computes: refuses what it would get wrong, and keeps what it leaves out.
 
 use ckpt_audit_recipe::Given;
-use ckpt_audit_replay::Caveats;
+use ckpt_audit_replay::{Assignments, Caveats};
 use ckpt_audit_sdk::text::list;
 use ckpt_audit_sdk::{Recipe, Setting, Source};
 
@@ -27,9 +27,8 @@ pub fn of_configs(given: &Given, subject: &Subject) -> Result<Caveats, String> {
     let recipe = &subject.tables.recipe;
     let inventory = given.inventory(&subject.scanned.files.iter().collect::<Vec<_>>(), recipe);
     if !inventory.unimplemented.is_empty() {
-        let mut named: Vec<_> =
+        let named: Vec<_> =
             inventory.unimplemented.iter().map(|it| format!("{} ({})", spelled(it), it.place)).collect();
-        named.dedup();
         let is_adapters = inventory.unimplemented.iter().any(|entry| entry.place == "adapter_config.json");
         let advice = match is_adapters {
             true => "merge the adapter into its base and replay that",
@@ -45,7 +44,7 @@ pub fn of_configs(given: &Given, subject: &Subject) -> Result<Caveats, String> {
 }
 
 /// The dtypes that a run took and that nothing says training does, as `dtype=float32`.
-pub fn assumed_dtypes(recipe: &Recipe, taken: &ckpt_audit_replay::Assignments) -> Vec<String> {
+pub fn assumed_dtypes(recipe: &Recipe, taken: &Assignments) -> Vec<String> {
     // PaddleNLP has no switch that casts UIE as it loads, so what is stored is what trains.
     let is_as_stored = recipe.is("framework", "paddlenlp");
     let is_guess = |key: &&str| match recipe.get(key) {

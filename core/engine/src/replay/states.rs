@@ -11,7 +11,7 @@ use crate::subject::Subject;
 
 /// Options of a saved parameter group that change the update, and that no setting stands for.
 const OTHER_UPDATES: [&str; 5] = ["amsgrad", "nesterov", "maximize", "dampening", "caution"];
-/// Options that change it by being off.
+/// Other libraries' switches for Adam's bias correction.
 const CORRECTIONS: [&str; 2] = ["correct_bias", "bias_correction"];
 /// Options of which a replay has one value for all groups.
 const SHARED: [&str; 3] = ["betas", "eps", "momentum"];
@@ -27,7 +27,9 @@ pub fn rate_of(group: &Value) -> f64 {
 
 /// Whether replay can go on from this optimizer's state. If not, it is refused, unless `--set` chose another.
 pub fn is_resumable(optimizer: &SavedOptimizer, recipe: &Recipe) -> Result<bool, String> {
+    let is_off = |key: &str| optimizer.groups.iter().any(|group| group.get(key).as_bool() == Some(false));
     let kind = match optimizer.kind() {
+        Some("adamw" | "adam") if CORRECTIONS.into_iter().any(is_off) => "Adam without bias correction",
         Some("sgd") if optimizer.is_bitsandbytes() => "bitsandbytes' sgd",
         Some("adamw" | "adam" | "sgd") | None => return Ok(true),
         Some("other") => "of a kind that is not known",
@@ -87,8 +89,7 @@ impl<'a> States<'a> {
         let any_decays = optimizer.groups.iter().any(decays);
         for (group, states) in optimizer.groups.iter().zip(&optimizer.states) {
             let is_on = |value: &Value| value.as_bool() == Some(true) || value.as_f64().is_some_and(|n| n != 0.0);
-            let uncorrected = CORRECTIONS.iter().find(|key| group.get(key).as_bool() == Some(false));
-            if let Some(key) = OTHER_UPDATES.iter().find(|key| is_on(group.get(key))).or(uncorrected) {
+            if let Some(key) = OTHER_UPDATES.iter().find(|key| is_on(group.get(key))) {
                 let value = group.get(key);
                 return Err(format!(
                     "replay does not implement the optimizer's {key}={value}; replay the weights without it"

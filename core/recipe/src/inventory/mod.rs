@@ -8,11 +8,10 @@ use std::sync::LazyLock;
 
 use ckpt_audit_formats::Checkpoint;
 use ckpt_audit_sdk::text::{count, is_lora, list};
-use ckpt_audit_sdk::{Recipe, Setting, Source};
+use ckpt_audit_sdk::{Recipe, Setting};
 
-use crate::layer::setting;
 use crate::{Given, saved};
-use table::Table;
+use table::{Row, Table};
 
 /// How many unknown keys of one file a check names.
 const MOST_NAMED: usize = 20;
@@ -25,15 +24,18 @@ enum Class {
     OfAdapter,
     /// Unimplemented for an adapter that is yet to be made. In a saved one, it has done its work.
     OfNewAdapter,
+    /// Unimplemented, unless a stronger source chooses the optimizer.
+    OfOptimizer,
     LeftOut,
 }
 
 /// The first that has a key decides.
-static TABLES: LazyLock<[(Class, Table); 6]> = LazyLock::new(|| {
+static TABLES: LazyLock<[(Class, Table); 7]> = LazyLock::new(|| {
     [
         (Class::Harmless, include_str!("elsewhere.txt")),
         (Class::OfNewAdapter, include_str!("new_adapter.txt")),
         (Class::OfAdapter, include_str!("adapter.txt")),
+        (Class::OfOptimizer, include_str!("optimizer.txt")),
         (Class::Unimplemented, include_str!("unimplemented.txt")),
         (Class::LeftOut, include_str!("left_out.txt")),
         (Class::Harmless, include_str!("harmless.txt")),
@@ -73,39 +75,26 @@ impl Given {
     /// Sorts the unused keys of these configs and of a checkpoint's own `files`, which together gave `recipe`.
     pub fn inventory(&self, files: &[&Checkpoint], recipe: &Recipe) -> Inventory {
         let configured = [saved::read(files).layer.unused, self.layer.unused.clone()].concat();
-        let mut inventory = Inventory { unknown: unknown(&configured).cloned().collect(), ..Inventory::default() };
-        let adapter = files.iter().find(|file| file.name() == "adapter_config.json");
+        let adapter = files.iter().find(|file| file.name() == saved::ADAPTER_CONFIG);
+        let of_adapter = adapter.map_or_else(Vec::new, |file| saved::unused_of_adapter(file));
         let is_saved = files.iter().flat_map(|file| &file.tensors).any(|tensor| is_lora(&tensor.name));
-        let is_planned = ["lora_r", "lora_targets"].iter().any(|key| recipe.get(key).is_some());
-        for (class, entry) in in_effect(&configured) {
-            match class {
-                Class::Unimplemented => inventory.unimplemented.push(entry),
-                // What a saved adapter says of itself outranks any other config.
-                Class::OfAdapter if adapter.is_none() && (is_saved || is_planned) => {
-                    inventory.unimplemented.push(entry)
-                }
-                Class::OfNewAdapter if adapter.is_none() && is_planned && !is_saved => {
-                    inventory.unimplemented.push(entry)
-                }
-                Class::LeftOut if is_saved || is_planned || !entry.key.contains("lora") => {
-                    inventory.left_out.push(entry)
-                }
-                _ => {}
-            }
-        }
-        if let Some(file) = adapter {
-            let entry =
-                |(key, value): &(String, _)| setting(key, Clone::clone(value), Source::Checkpoint, &file.name(), key);
-            let entries: Vec<_> = file.metadata.entries().iter().map(entry).collect();
-            let is_read =
-                |entry: &&Setting| !entry.value.is_null() && !saved::ADAPTER_KEYS.contains(&entry.key.as_str());
-            inventory.unknown.extend(unknown(&entries).filter(is_read).cloned());
-            for (class, entry) in in_effect(&entries) {
-                match class {
-                    Class::Unimplemented | Class::OfAdapter => inventory.unimplemented.push(entry),
-                    Class::LeftOut => inventory.left_out.push(entry),
-                    _ => {}
-                }
+        let is_planned = !is_saved && ["lora_r", "lora_targets"].iter().any(|key| recipe.get(key).is_some());
+        let applies = |(class, entry): &(Class, &Setting)| match class {
+            Class::Harmless => false,
+            Class::Unimplemented => true,
+            // What a saved adapter says of itself outranks any other config.
+            Class::OfAdapter if adapter.is_some() => entry.place == saved::ADAPTER_CONFIG,
+            Class::OfAdapter => is_saved || is_planned,
+            Class::OfNewAdapter => is_planned && adapter.is_none(),
+            Class::OfOptimizer => recipe.get("optimizer").is_none_or(|chosen| chosen.source <= entry.source),
+            Class::LeftOut => is_saved || is_planned || !entry.key.contains("lora"),
+        };
+        let unknown = unknown(&configured).chain(unknown(&of_adapter)).cloned().collect();
+        let mut inventory = Inventory { unknown, ..Inventory::default() };
+        for (class, entry) in in_effect(&configured).chain(in_effect(&of_adapter)).filter(applies) {
+            let listed = if class == Class::LeftOut { &mut inventory.left_out } else { &mut inventory.unimplemented };
+            if listed.iter().all(|known| known.key != entry.key) {
+                listed.push(entry.clone());
             }
         }
         inventory
@@ -113,7 +102,7 @@ impl Given {
 }
 
 /// The rows that a key has. Only an adapter's key can have two: some of its values matter only to a new one.
-fn rows_of(key: &str) -> Vec<(Class, table::Row)> {
+fn rows_of(key: &str) -> Vec<(Class, Row)> {
     let mut rows = TABLES.iter().filter_map(|(class, table)| Some((*class, table.find(key)?)));
     let first = rows.next();
     let is_of_new = first.is_some_and(|(class, _)| class == Class::OfNewAdapter);
@@ -126,16 +115,22 @@ fn unknown(entries: &[Setting]) -> impl Iterator<Item = &Setting> {
     entries.iter().filter(move |entry| rows_of(&entry.key).is_empty() && seen.insert((file_of(entry), &entry.key)))
 }
 
-/// The entries that are not at a neutral value, once later ones have overridden earlier ones of the same name.
-fn in_effect(entries: &[Setting]) -> Vec<(Class, Setting)> {
-    let mut latest = BTreeMap::new();
+/// The entries that are not at a neutral value. A file overrides those before it. Within one, any entry counts, since
+/// it may stand in another branch or section than the next of its name.
+fn in_effect(entries: &[Setting]) -> impl Iterator<Item = (Class, &Setting)> {
+    let mut latest = BTreeMap::<_, Vec<(Row, &Setting)>>::new();
     for entry in entries {
         for (class, row) in rows_of(&entry.key) {
-            latest.insert((class, row.name, entry.key.rsplit('.').next()), (row, entry));
+            let known = latest.entry((class, row.name, entry.key.rsplit('.').next())).or_default();
+            if known.first().is_some_and(|(_, known)| file_of(known) != file_of(entry)) {
+                known.clear();
+            }
+            known.push((row, entry));
         }
     }
-    let active = latest.into_iter().filter(|(_, (row, entry))| row.has_effect(entry));
-    active.map(|((class, ..), (_, entry))| (class, entry.clone())).collect()
+    latest.into_iter().filter_map(|((class, ..), entries)| {
+        Some((class, entries.into_iter().find(|(row, entry)| row.has_effect(entry))?.1))
+    })
 }
 
 fn file_of(entry: &Setting) -> &str {

@@ -38,6 +38,8 @@ fn settings() {
         (r#""batch_size": 4000000000"#, "rows a step"),
         (r#""lora_targets": ["qkv"]"#, "lora_targets=qkv"),
         (r#""lora_targets": ["embed_tokens"]"#, "LoRA on an embedding"),
+        (r#""lora_r": 2, "lora_rslora": true"#, "rsLoRA"),
+        (r#""master_weights": true, "master_dtype": "bfloat16""#, "master_dtype=bfloat16"),
         (r#""loss": "dpo""#, "row 1 does not fit the loss"),
     ] {
         assert_refused(Fixture::open("llama").set(entries), words);
@@ -54,6 +56,10 @@ fn rows() {
     assert_refused(altered("llama", |it| it.input_ids[1] = 19), "row 3 holds 19");
     assert_refused(altered("llama", |it| it.labels[1] = -1), "row 3 holds -1");
     assert_refused(altered("llama", |it| it.labels.push(1)), "row 3 has 8 ids and 9 labels");
+    let long = |it: &mut crate::Sequence| (it.input_ids, it.labels) = (vec![1; 70_000], vec![1; 70_000]);
+    assert_refused(altered("llama", long), "row 3 has 70000 tokens for a context of");
+    let many = altered("llama", long).set(r#""max_length": 8192, "grad_accum": 5000"#);
+    assert_refused(many, "a step would hold over 33,554,432 tokens");
     assert_refused(altered("gpt2", |it| (it.input_ids, it.labels) = (vec![1; 17], vec![1; 17])), "max_length=16");
 }
 

@@ -37,7 +37,7 @@ fn a_change_that_learns_nothing_is_never_confirmed() {
     // Here weight decay alone moves the weights, and does so exactly as in the reference.
     let mut empty = with_empty_row(1);
     empty.steps = 1;
-    assert_eq!(empty.fix(r#""loss_reduction": "step""#).verdict, Drifts);
+    assert_eq!(empty.fix(r#""loss_reduction": "step", "framework": "trl""#).verdict, Drifts);
 }
 
 #[test]
