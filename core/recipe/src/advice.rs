@@ -7,15 +7,17 @@ use crate::keys::recipe_key_of;
 
 /// What to type for each setting of `change` that is not in force already.
 pub fn advise(recipe: &Recipe, change: &[(String, Value)]) -> Vec<String> {
-    let framework = recipe.value("framework").as_str().and_then(Framework::named);
-    let differs = |(key, value): &&(String, Value)| recipe.value(key) != value;
-    change
-        .iter()
-        .filter(differs)
-        .filter_map(|(key, value)| {
-            in_their_file(recipe, key, value).or_else(|| in_their_trainer(recipe, framework, key, value))
-        })
-        .collect()
+    let mut steps = Vec::new();
+    for (key, value) in change.iter().filter(|(key, value)| recipe.value(key) != value) {
+        let word = value.to_string();
+        let step = in_their_file(recipe, key, value)
+            .or_else(|| in_their_framework(recipe, key, &word))
+            .unwrap_or_else(|| in_pytorch(key, &word));
+        if !step.is_empty() && !steps.contains(&step) {
+            steps.push(step);
+        }
+    }
+    steps
 }
 
 /// Where a config spells this very setting, that line is what to edit.
@@ -33,37 +35,37 @@ fn in_their_file(recipe: &Recipe, key: &str, value: &Value) -> Option<String> {
     }
 }
 
-fn in_their_trainer(recipe: &Recipe, framework: Option<Framework>, key: &str, value: &Value) -> Option<String> {
-    let has_switches = framework.is_some_and(|framework| framework != Framework::VideoChat2);
-    let uses_trainer = framework.is_some_and(Framework::uses_trainer);
-    let word = value.to_string();
-    Some(match (key, word.as_str()) {
-        ("dtype", "float16" | "bfloat16") if has_switches && recipe.flag("master_weights") => {
-            format!("turn on {}", if word == "float16" { "fp16" } else { "bf16" })
-        }
+/// The advice of the framework, or of those that it runs on. Empty advice says that it has no such setting.
+fn in_their_framework(recipe: &Recipe, key: &str, word: &str) -> Option<String> {
+    let framework = recipe.value("framework").as_str().and_then(Framework::named)?;
+    let is_deepspeeds = recipe.flag("master_weights") && key != "loss_scale" || key == "master_dtype";
+    let beneath = [
+        is_deepspeeds.then_some(Framework::DeepSpeed),
+        framework.facts().uses_trainer.then_some(Framework::Transformers),
+    ];
+    let mut advice = [framework].into_iter().chain(beneath.into_iter().flatten()).flat_map(|it| it.facts().advice);
+    let (.., text) = advice.find(|(known, value, _)| *known == key && ["*", word].contains(value))?;
+    Some(text.replace("{}", word))
+}
+
+fn in_pytorch(key: &str, word: &str) -> String {
+    match (key, word) {
         ("dtype", _) => format!("load the model with dtype=torch.{word} and do not call .half()"),
         ("trainable_dtype", _) => {
             format!("before creating the optimizer, run p.data = p.data.to(torch.{word}) on each p that requires grad")
         }
         ("autocast", "none") => "turn autocast off".to_owned(),
-        ("autocast", "bfloat16") if has_switches => "set bf16 to true".to_owned(),
-        ("autocast", "float16") | ("loss_scale", "dynamic") if has_switches => "set fp16 to true".to_owned(),
         ("autocast", _) => format!("run the forward pass under torch.autocast(device, torch.{word})"),
-        ("loss_scale", "none") => return None,
+        ("loss_scale", "none") => String::new(),
         ("loss_scale", "dynamic") => "scale the loss with torch.amp.GradScaler".to_owned(),
         ("master_weights", "true") => {
             "train under DeepSpeed or FSDP mixed precision, which keep float32 masters".to_owned()
         }
-        ("attention", _) if framework == Some(Framework::OpenRlhf) && word == "sdpa" => "pass --flash_attn".to_owned(),
         ("attention", _) => format!("load the model with attn_implementation=\"{word}\""),
-        ("lr", _) if uses_trainer => format!("set learning_rate to {word}"),
-        ("eps", _) if uses_trainer => format!("set adam_epsilon to {word}"),
-        ("batch_size", _) if uses_trainer => format!("set per_device_train_batch_size to {word}"),
-        ("grad_accum", _) if uses_trainer => format!("set gradient_accumulation_steps to {word}"),
         ("lr" | "eps" | "fused" | "weight_decay", _) => format!("pass {key}={word} to the optimizer"),
         ("drop_empty", "true") => "filter out the rows that have no label".to_owned(),
         ("loss_reduction", "step") => "sum the loss and divide by the whole step's count of labels".to_owned(),
         ("order", "balanced") => "sample both classes into every batch".to_owned(),
         _ => format!("set {key} to {word}"),
-    })
+    }
 }

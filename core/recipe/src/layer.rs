@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ckpt_audit_sdk::{Setting, Source, Value};
 
-use crate::frameworks::Framework;
+use crate::frameworks::{ANY_SETTING, Framework};
 
 /// The settings of one source, or of several laid over each other. Keys that start with `@` are switches whose
 /// meaning depends on the framework; they never reach a recipe.
@@ -24,7 +24,7 @@ pub(crate) fn setting(key: &str, value: impl Into<Value>, source: Source, place:
 
 impl Layer {
     pub fn is_empty(&self) -> bool {
-        self.settings.is_empty()
+        self.settings.keys().all(|key| key == ANY_SETTING)
     }
 
     pub fn get(&self, key: &str) -> Option<&Setting> {
@@ -51,6 +51,12 @@ impl Layer {
         }
     }
 
+    /// Sets what `cause` brings about whatever else its source says. Only a stronger source can say otherwise.
+    pub fn overrule(&mut self, cause: &Setting, key: &str, value: impl Into<Value>) {
+        self.settings.retain(|known, setting| known != key || setting.source > cause.source);
+        self.imply(cause, key, value);
+    }
+
     pub fn cover_with(&mut self, mut upper: Self) {
         // The two switches are one choice, so turning one on turns off the other in the layers below.
         for (on, other) in [("@fp16", "@bf16"), ("@bf16", "@fp16")] {
@@ -58,6 +64,12 @@ impl Layer {
                 self.settings.remove(other);
             }
         }
+        // An adapter is loaded with its own config, whatever a launch script asks of a new one.
+        let is_adapters = |key: &str| self.get(key).is_some_and(|known| known.place == "adapter_config.json");
+        let has_adapter = is_adapters("lora_r");
+        upper.settings.retain(|key, setting| {
+            setting.source != Source::Config || !(is_adapters(key) || has_adapter && key == "lora_rslora")
+        });
         self.settings.append(&mut upper.settings);
         self.frameworks.append(&mut upper.frameworks);
         self.unread.append(&mut upper.unread);

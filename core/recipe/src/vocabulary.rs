@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use ckpt_audit_sdk::{Dtype, Setting, Source, Value};
 
+use crate::keys::Words;
 use crate::layer::setting;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,7 +41,28 @@ const OPTIMIZERS: &[&str] = &[
     "rmsprop",
 ];
 
-const VOCABULARY: [(&str, Kind); 37] = [
+const LOSSES: &[&str] = &[
+    "causal-lm",
+    "dpo",
+    "kto",
+    "kto-pair",
+    "span",
+    "ipo",
+    "orpo",
+    "simpo",
+    "cpo",
+    "reward",
+    "ppo",
+    "grpo",
+    "rloo",
+    "online-dpo",
+    "distillation",
+    "diffusion",
+];
+
+const LONG_ROWS: &[&str] = &["keep-start", "keep-end", "shorten-prompt", "shorten-answer", "drop", "refuse", "wrap"];
+
+const VOCABULARY: [(&str, Kind); 38] = [
     ("dtype", Kind::FloatDtype),
     ("trainable_dtype", Kind::FloatDtype),
     ("autocast", Kind::Autocast),
@@ -56,12 +78,13 @@ const VOCABULARY: [(&str, Kind); 37] = [
     ("weight_decay", Kind::Number),
     ("momentum", Kind::Number),
     ("max_grad_norm", Kind::Number),
-    ("loss", Kind::Word(&["causal-lm", "dpo", "kto", "kto-pair", "span"])),
+    ("loss", Kind::Word(LOSSES)),
     ("beta", Kind::Number),
     ("attention", Kind::Word(&["sdpa", "eager"])),
     ("batch_size", Kind::Count),
     ("grad_accum", Kind::Count),
     ("max_length", Kind::Count),
+    ("long_rows", Kind::Word(LONG_ROWS)),
     ("order", Kind::Word(&["file", "shuffled", "balanced"])),
     ("loss_reduction", Kind::Word(&["micro-batch", "step"])),
     ("drop_empty", Kind::Flag),
@@ -95,6 +118,16 @@ pub(crate) fn kind_of(key: &str) -> Option<Kind> {
     VOCABULARY.iter().find(|(known, _)| *known == key).map(|(_, kind)| *kind)
 }
 
+/// The kind of a recipe's key or of a switch.
+pub(crate) fn kind_of_any(key: &str) -> Kind {
+    kind_of(key).unwrap_or(match key {
+        "@beta1" | "@beta2" | "@fp16_scale" | "@network_alpha" | "@unet_lr" => Kind::Number,
+        "@lora_dtype" | "@torch_autocast_dtype" => Kind::FloatDtype,
+        "@pref_loss" => Kind::Word(LOSSES),
+        _ => Kind::Flag,
+    })
+}
+
 impl Kind {
     /// The value in its normal form. Text may stand for a number, a boolean or a list.
     pub fn normalise(self, value: &Value) -> Option<Value> {
@@ -126,7 +159,7 @@ impl Kind {
                 .filter(|dtype| dtype.is_half() || matches!(dtype, Dtype::F32 | Dtype::F64))?
                 .name()
                 .into(),
-            Self::Optimizer => optimizer(&word)?.into(),
+            Self::Optimizer => optimizer(text.trim())?.into(),
             Self::Word(words) => words.iter().copied().find(|known| *known == word.replace('_', "-"))?.into(),
         })
     }
@@ -154,19 +187,36 @@ fn number(text: &str) -> Option<f64> {
     text.parse().or_else(|_| text.trim_start_matches('.').parse()).ok()
 }
 
-/// The algorithm behind a name such as `paged_adamw_8bit` or `torch.optim.AdamW`.
+/// Words in an optimizer's name that say whose kernel it is and how its state is kept, and not what it computes.
+const IMPLEMENTATION_WORDS: &str = "torch hf apex bnb ao deep speed deepspeed cpu npu xla fused paged optimi kahan fp \
+    4 8 32 bit";
+
+/// The algorithm behind a name such as `paged_adamw_8bit` or `torch.optim.AdamW`, or the one that a name such as
+/// `galore_adamw` builds on.
 fn optimizer(name: &str) -> Option<&'static str> {
-    // These use Kahan sums for half-precision weights unless told not to.
-    if name.contains("adam") && ["optimi_", "optimi.", "stable_adamw", "kahan"].iter().any(|sign| name.contains(sign)) {
-        return Some("adamw-compensated");
+    if let Some(known) = OPTIMIZERS.iter().find(|known| known.eq_ignore_ascii_case(&name.replace('_', "-"))) {
+        return Some(known);
     }
-    let name = name.rsplit('.').next()?;
-    let known = OPTIMIZERS.iter().copied().filter(|known| name.contains(known)).max_by_key(|known| known.len())?;
+    let (class, words) = (name.rsplit('.').next()?, Words::of(name));
+    let is_part = |known: &&&str| class.split('_').any(|part| part.eq_ignore_ascii_case(known));
+    let known = plain_optimizer(name).or(OPTIMIZERS.iter().rfind(is_part).copied())?;
     Some(match known {
-        "adam" | "adamw" if name.contains("8bit") || name.contains("4bit") => "adamw-8bit",
-        "adam" | "adamw" if name.contains("32bit") => "adamw-32bit",
+        // These use Kahan sums for half-precision weights unless told not to.
+        "adam" | "adamw" if words.has("optimi stableadamw kahan") => "adamw-compensated",
+        "adam" | "adamw" if words.has("8bit 4bit fp8") => "adamw-8bit",
+        "adam" | "adamw" if words.has("32bit") => "adamw-32bit",
         known => known,
     })
+}
+
+fn plain_optimizer(name: &str) -> Option<&'static str> {
+    let algorithm = Words::of(name.rsplit('.').next()?).without(IMPLEMENTATION_WORDS);
+    OPTIMIZERS.iter().copied().find(|known| *known == algorithm)
+}
+
+/// Whether the recipe's name for an optimizer says all that it computes.
+pub(crate) fn is_plain_optimizer(name: &str) -> bool {
+    plain_optimizer(name).is_some() || OPTIMIZERS.contains(&name)
 }
 
 /// A checked `KEY=VALUE`.
