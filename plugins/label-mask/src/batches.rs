@@ -33,8 +33,7 @@ pub enum Filled {
 }
 
 impl Batches {
-    pub fn add(&mut self, setup: &Setup, number: u64, is_of_kind: bool) {
-        let size = setup.batch_size().unwrap_or(1);
+    pub fn add(&mut self, size: u64, number: u64, is_of_kind: bool) {
         if self.rows.is_multiple_of(size) {
             self.batch_start = number;
         }
@@ -99,13 +98,13 @@ impl Filled {
         }
     }
 
-    /// The batch, as the subject of a sentence.
-    pub fn describe(self) -> String {
+    /// The `batch`, a micro-batch or a step, as the subject of a sentence.
+    pub fn describe(self, batch: &str) -> String {
         match self {
-            Self::Never => "no micro-batch".to_owned(),
-            Self::At(row) => format!("the micro-batch that starts at row {row}"),
-            Self::LastAt(row) => format!("the epoch's short last micro-batch (from row {row}), unless it is dropped,"),
-            Self::Chance(chance) => format!("some shuffled micro-batch ({} likely in an epoch)", text::percent(chance)),
+            Self::Never => format!("no {batch}"),
+            Self::At(row) => format!("the {batch} that starts at row {row}"),
+            Self::LastAt(row) => format!("the epoch's short last {batch} (from row {row}), unless it is dropped,"),
+            Self::Chance(chance) => format!("some shuffled {batch} ({} likely in an epoch)", text::percent(chance)),
         }
     }
 }

@@ -17,6 +17,9 @@ pub enum Task {
     Other,
 }
 
+/// The settings that decide which of a row's labels are trained on.
+pub const KEPT_LABELS: &[&str] = &["max_length", "long_rows", "supervise"];
+
 pub const NOT_NEXT_TOKEN: &str = "the model is not trained to predict the next token";
 
 pub struct Setup<'a> {
@@ -46,7 +49,7 @@ impl<'a> Setup<'a> {
         let embedding = embedding::find(run, configured);
         let is_transformers = config.has("model_type") && !recipe.is("framework", "paddlenlp")
             || adapter.has("peft_type")
-            || ["transformers", "trl", "openrlhf", "llama-factory", "axolotl"]
+            || ["transformers", "trl", "openrlhf", "llama-factory", "axolotl", "ms-swift"]
                 .iter()
                 .any(|f| recipe.is("framework", f));
         Self {
@@ -69,6 +72,11 @@ impl<'a> Setup<'a> {
     /// The loss, if someone gave it.
     pub fn loss(&self) -> Option<&str> {
         self.recipe.known("loss")?.value.as_str()
+    }
+
+    /// Whether the loss compares a chosen answer with a rejected one.
+    pub fn wants_pairs(&self) -> bool {
+        matches!(self.loss(), Some("dpo" | "ipo" | "orpo" | "simpo" | "cpo"))
     }
 
     pub fn batch_size(&self) -> Option<u64> {
@@ -110,7 +118,8 @@ fn task(recipe: &Recipe, config: &Value, adapter: &Value) -> Task {
     let class = config.get("architectures").items().first().and_then(Value::as_str).unwrap_or_default();
     let family = config.get("model_type").as_str().unwrap_or_default();
     let predicts_next = match (recipe.known("loss").and_then(|loss| loss.value.as_str()), adapter.get("task_type")) {
-        (Some("span"), _) => false,
+        // The last four train on text that the model has yet to generate.
+        (Some("span" | "reward" | "diffusion" | "ppo" | "grpo" | "rloo" | "online-dpo"), _) => false,
         _ if config.get("is_encoder_decoder").as_bool() == Some(true) => false,
         (Some(_), _) => true,
         (_, Value::Text(task)) if task != "FEATURE_EXTRACTION" => task == "CAUSAL_LM",

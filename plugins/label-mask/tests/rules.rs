@@ -53,7 +53,11 @@ fn empty_rows_are_an_error_only_where_they_make_a_nan() {
     pattern("..xx").set("batch_size", 2).finds(error, "starts at row 3");
     pattern("..x").set("batch_size", 2).finds(warning, "short last");
     pattern("x.x").set("batch_size", 2).finds(error, "starts at row 3");
-    pattern(".x").set("batch_size", 1).set("loss_reduction", "step").finds(warning, "no NaN");
+    let trainer = |rows| pattern(rows).set("batch_size", 1).set("loss_reduction", "step");
+    trainer(".x").finds(warning, "the step that starts at row 2 has no label: its loss is 0/0, which is NaN");
+    trainer(".xx.").set("grad_accum", 2).finds(warning, "fill no step");
+    trainer("..xx").set("grad_accum", 2).finds(warning, "the step that starts at row 3");
+    trainer("xx").finds(error, "which is NaN");
     pattern(".x").set("batch_size", 1).set("drop_empty", true).finds(warning, "left out");
     pattern("xx").set("drop_empty", true).finds(error, "No row is left");
     pattern("xx......").set("batch_size", 2).set("order", "shuffled").finds(warning, "13.5% likely");

@@ -30,8 +30,12 @@ impl RawRow {
     pub fn recognise(record: &Record, text_column: &str) -> Option<Self> {
         let column = |name: &str| Content::of(record.field(name));
         let prompt = column("prompt");
+        let turns =
+            || ["messages", "conversations"].into_iter().filter_map(column).find(|c| matches!(c, Content::Turns(_)));
         if let (Some(chosen), Some(rejected)) = (column("chosen"), column("rejected")) {
-            let prompt = prompt.map(|prompt| prompt.into_prompt_for(&chosen));
+            // In LLaMA-Factory's pairs the conversation is the prompt, and each answer one message.
+            let history = turns().filter(|_| matches!(record.field("chosen"), Value::Map(_)));
+            let prompt = history.or(prompt).map(|prompt| prompt.into_prompt_for(&chosen));
             // Without a prompt of their kind the answers hold it themselves, as what they begin with.
             let (prompt, chosen, rejected) = match prompt.and_then(|p| Some((p.then(&chosen)?, p.then(&rejected)?, p)))
             {
@@ -44,9 +48,7 @@ impl RawRow {
             let whole = prompt.then(&completion)?;
             return Some(Self::Answered(prompt, vec![(Side::Single, whole)]));
         }
-        let turns =
-            ["messages", "conversations"].into_iter().filter_map(column).find(|c| matches!(c, Content::Turns(_)));
-        turns.or_else(|| column(text_column)).map(Self::Whole)
+        turns().or_else(|| column(text_column)).map(Self::Whole)
     }
 
     pub fn tokenize(
@@ -87,6 +89,7 @@ impl Content {
         match value {
             Value::Text(text) => Some(Self::Text(text.clone())),
             Value::List(turns) => turns.iter().map(turn).collect::<Option<_>>().map(Self::Turns),
+            Value::Map(_) => Some(Self::Turns(vec![turn(value)?])),
             _ => None,
         }
     }

@@ -21,7 +21,7 @@ Rename the columns, or map the labels to true and false.",
 );
 
 /// Frameworks whose configs map any columns to a prompt and an answer.
-const MAPS_COLUMNS: &[&str] = &["llama-factory", "axolotl", "paddlenlp", "videochat2"];
+const MAPS_COLUMNS: &[&str] = &["llama-factory", "axolotl", "ms-swift", "torchtune", "verl", "paddlenlp", "videochat2"];
 const NAMED_COLUMNS: [&str; 6] =
     ["text_column", "prompt_column", "completion_column", "chosen_column", "rejected_column", "label_column"];
 const MOST_VALUES: usize = 5;
@@ -61,7 +61,7 @@ impl Check for BadFields {
         }
         self.any_fits = true;
         if loss == Some("causal-lm") && is_pair(row)
-            || loss == Some("dpo") && !is_pair(row)
+            || setup.wants_pairs() && !is_pair(row)
             || reads_label && !row.fields.has("label")
         {
             self.wrong_layout.add(row);
@@ -80,8 +80,13 @@ impl Check for BadFields {
 
     fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
         let severity = |is_sure| if is_sure { Severity::Error } else { Severity::Warning };
+        let has_misfits = self.unknown.rows.any() || self.wrong_layout.rows.any();
+        if has_misfits && !report.needs(&RULE, setup.recipe, &NAMED_COLUMNS) {
+            return Ok(());
+        }
+        report.needs(&RULE, setup.recipe, &["loss"]);
         let is_given = setup.loss().is_some();
-        let is_mapped = !self.any_fits && MAPS_COLUMNS.iter().any(|name| setup.recipe.is("framework", name));
+        let is_mapped = !self.any_fits && maps_columns(setup);
         if self.untokenized.any() {
             let rows = self.untokenized.of(rows, setup);
             report.skip_all(format!("{rows}: only the spans were checked, as the model has no WordPiece vocab.txt"));
@@ -96,7 +101,10 @@ impl Check for BadFields {
                 rows,
             ));
         }
-        if self.wrong_layout.rows.any() {
+        if self.wrong_layout.rows.any() && self.is_mapped_to_pairs(setup) {
+            let rows = self.wrong_layout.rows.of(rows, setup);
+            report.skip(&RULE, format!("{rows}: only the trainer knows which columns hold the two answers"));
+        } else if self.wrong_layout.rows.any() {
             report.add(self.wrong_layout.finding(Severity::Error, setup, rows));
         }
         if self.bad_labels.any() {
@@ -112,6 +120,18 @@ impl Check for BadFields {
         }
         Ok(())
     }
+}
+
+impl BadFields {
+    /// Whether rows that read as one text have other columns, which the trainer may take for a second answer.
+    fn is_mapped_to_pairs(&self, setup: &Setup) -> bool {
+        let is_answer = |column: &String| ["chosen", "rejected"].iter().any(|side| column.contains(side));
+        setup.wants_pairs() && maps_columns(setup) && self.wrong_layout.columns.iter().any(is_answer)
+    }
+}
+
+fn maps_columns(setup: &Setup) -> bool {
+    MAPS_COLUMNS.iter().any(|name| setup.recipe.is("framework", name))
 }
 
 impl Misfits {
@@ -136,7 +156,9 @@ impl Misfits {
             Some("span") => {
                 "`content`, `prompt` and `result_list`, or `input_ids`, `start_positions` and `end_positions`"
             }
-            Some("dpo") => "`prompt`, `chosen` and `rejected`, or `chosen_input_ids` and `rejected_input_ids`",
+            _ if setup.wants_pairs() => {
+                "`prompt`, `chosen` and `rejected`, or `chosen_input_ids` and `rejected_input_ids`"
+            }
             Some("kto" | "kto-pair") => {
                 "`prompt`, `completion` and `label`; `prompt`, `chosen` and `rejected`; or `input_ids` and `label`"
             }

@@ -70,6 +70,8 @@ impl Check for BadSpan {
     fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
         if !self.any_spans {
             report.inapplicable(&RULE, "no row has spans");
+        } else {
+            report.needs(&RULE, setup.recipe, &["max_length"]);
         }
         for (fault, (tally, example)) in &self.faults {
             let (severity, what, effect, fix) = fault.explain();

@@ -38,6 +38,7 @@ impl Check for EmptyAttention {
     }
 
     fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
+        report.needs(&RULE, setup.recipe, &["max_length", "long_rows"]);
         if self.rows.any() {
             let affected = self.rows.of(rows, setup);
             let message =

@@ -2,7 +2,7 @@ use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Severity, text};
 
 use super::Check;
 use crate::columns::has_class_label;
-use crate::setup::{NOT_NEXT_TOKEN, Setup, Task};
+use crate::setup::{KEPT_LABELS, NOT_NEXT_TOKEN, Setup, Task};
 
 pub const RULE: Rule = Rule::new(
     "eos-never-supervised",
@@ -56,7 +56,10 @@ impl Check for EosNeverSupervised {
         if !self.any_label {
             report.inapplicable(&RULE, if setup.task == Task::Other { NOT_NEXT_TOKEN } else { "no row has a label" });
             return Ok(());
-        } else if self.is_supervised {
+        }
+        // An end token that no row has is missing whatever is cut.
+        let is_settled = report.needs(&RULE, setup.recipe, KEPT_LABELS);
+        if self.is_supervised || !is_settled && self.is_present {
             return Ok(());
         } else if setup.data.eos.is_empty() {
             report.skip(&RULE, "the model's files name no end token");

@@ -3,7 +3,7 @@ use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Sequence, Severity, tex
 use super::Check;
 use crate::batches::{Batches, Filled, LIKELY};
 use crate::columns::{class, has_class_label, has_labels, is_pair, is_span};
-use crate::setup::{Setup, Task};
+use crate::setup::{KEPT_LABELS, Setup, Task};
 use crate::tally::Tally;
 
 pub const RULE: Rule = Rule::new(
@@ -16,13 +16,16 @@ Such a row teaches nothing, which is a warning. It is an error when no row is le
 micro-batch whose loss is a mean over its labels: 0/0 is NaN. With shuffled rows that is an error when its chance in \
 an epoch is at least `share`.
 
-There is no 0/0 when the trainer drops these rows (drop_empty), divides by the whole step's labels \
-(loss_reduction=step, as Trainer does), or sums over tokens (DPO and KTO).
+Trainer divides by the whole step's labels (loss_reduction=step), so its loss is NaN only when such rows fill a step. \
+It logs that loss as 0 and the gradient is 0, so this stays a warning. There is no 0/0 when the trainer drops these \
+rows (drop_empty) or sums over tokens (DPO and KTO).
 
 If truncation is the cause, raise max_length or shorten the prompts. Otherwise correct the mask, often a response \
 marker that is never found, or remove the rows. `audit inspect --data FILE --row N` shows a row's mask.",
 )
 .options(&[&LIKELY]);
+
+const BATCHING: &[&str] = &["drop_empty", "loss_reduction", "batch_size", "grad_accum", "order", "loss"];
 
 #[derive(Default)]
 pub struct NoSupervisedTokens {
@@ -47,8 +50,10 @@ impl Check for NoSupervisedTokens {
         let is_empty = |sequence: &&Sequence| !has_label(setup.kept(sequence).labels);
         let empty = || row.sequences.iter().filter(is_empty);
         let is_lost = if is_pair(row) { empty().next().is_some() } else { empty().count() == row.sequences.len() };
-        self.is_summed |= setup.loss().map_or(is_pair(row) || class(row).is_some(), |loss| loss != "causal-lm");
-        self.batches.add(setup, row.number, is_lost);
+        self.is_summed |= setup
+            .loss()
+            .map_or(is_pair(row) || class(row).is_some(), |loss| !matches!(loss, "causal-lm" | "distillation"));
+        self.batches.add(rows_in_a_mean(setup).unwrap_or(1), row.number, is_lost);
         if !is_lost {
             return;
         }
@@ -65,10 +70,12 @@ impl Check for NoSupervisedTokens {
         if self.batches.is_empty() {
             report.inapplicable(&RULE, "no row has a label for each token");
         }
+        // A label that is masked stays so whatever is cut, which is why the rule goes on.
+        report.needs(&RULE, setup.recipe, KEPT_LABELS);
         if !self.empty.any() {
             return Ok(());
         }
-        let (severity, effect) = self.effect(setup);
+        let (severity, effect) = self.effect(setup, report);
         let affected = self.empty.of(rows, setup);
         let message = format!("in {affected}, no token is supervised: {}. {effect}", self.causes(setup));
         let mut finding = Finding::new(&RULE, severity, message).evidence("truncated_rows", self.truncated);
@@ -104,31 +111,42 @@ impl NoSupervisedTokens {
         present.collect::<Vec<_>>().join("; ")
     }
 
-    fn effect(&self, setup: &Setup) -> (Severity, String) {
+    fn effect(&self, setup: &Setup, report: &mut Report) -> (Severity, String) {
         let (is_dropped, is_per_step) = (setup.recipe.flag("drop_empty"), setup.recipe.is("loss_reduction", "step"));
-        let is_mean = !(is_dropped || is_per_step || self.is_summed);
+        // TRL raises a step's count of labels to 1.
+        let is_clamped = is_per_step && setup.recipe.is("framework", "trl");
         if self.batches.is_all() {
+            let is_mean = !(is_dropped || is_clamped || self.is_summed);
             let loss = if is_mean { ", and the loss is 0/0, which is NaN" } else { "" };
             return (Severity::Error, format!("No row is left to learn from{loss}."));
         }
-        let effect = match setup.batch_size().map(|size| self.batches.filled(setup, size)) {
+        let (batch, sizes) = match setup.recipe.get("grad_accum") {
+            Some(_) if is_per_step => {
+                ("step", format!("{} and {}", setup.cite("batch_size"), setup.cite("grad_accum")))
+            }
+            _ => (if is_per_step { "step" } else { "micro-batch" }, setup.cite("batch_size")),
+        };
+        let effect = match rows_in_a_mean(setup).map(|size| self.batches.filled(setup, size)) {
             _ if is_dropped => format!("With {}, they are left out of training.", setup.cite("drop_empty")),
             _ if self.is_summed => "An answer with no tokens has a log-probability of 0 and no gradient.".to_owned(),
-            _ if is_per_step => {
-                format!("They teach nothing, but with {} there is no NaN.", setup.cite("loss_reduction"))
-            }
-            None => {
-                "A micro-batch of only such rows has a NaN loss; --set batch_size=N tells if one occurs.".to_owned()
-            }
-            Some(Filled::Never) => format!("They teach nothing, but fill no batch with {}.", setup.cite("batch_size")),
+            _ if is_clamped || !report.needs(&RULE, setup.recipe, BATCHING) => "They teach nothing.".to_owned(),
+            None => format!("A {batch} of only such rows has a NaN loss; --set batch_size=N tells if one occurs."),
+            Some(Filled::Never) => format!("They teach nothing, but fill no {batch} with {sizes}."),
             Some(filled) => {
-                let (size, batch) = (setup.cite("batch_size"), filled.describe());
-                return (
-                    filled.severity(setup.run.option(&RULE, &LIKELY)),
-                    format!("With {size}, {batch} has no label: its loss is 0/0, which is NaN."),
-                );
+                let nan =
+                    format!("With {sizes}, {} has no label: its loss is 0/0, which is NaN", filled.describe(batch));
+                if !is_per_step {
+                    return (filled.severity(setup.run.option(&RULE, &LIKELY)), format!("{nan}."));
+                }
+                format!("{nan}. Its gradient is 0, and Trainer logs the loss as 0.")
             }
         };
         (Severity::Warning, effect)
     }
+}
+
+/// How many rows share the count of labels that the loss is divided by.
+fn rows_in_a_mean(setup: &Setup) -> Option<u64> {
+    let accumulated = setup.recipe.value("grad_accum").as_u64().filter(|_| setup.recipe.is("loss_reduction", "step"));
+    Some(setup.batch_size()?.saturating_mul(accumulated.unwrap_or(1).max(1)))
 }

@@ -36,14 +36,17 @@ impl Check for OneClass {
         }
         let class = class(row).filter(|_| !is_pair(row) && !row.sequences.is_empty());
         if class.is_some() || is_pair(row) {
+            let size = setup.batch_size().unwrap_or(1);
             self.has_pairs |= is_pair(row);
-            self.desirable.add(setup, row.number, class == Some(true));
-            self.undesirable.add(setup, row.number, class == Some(false));
+            self.desirable.add(size, row.number, class == Some(true));
+            self.undesirable.add(size, row.number, class == Some(false));
         }
     }
 
     fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
-        if setup.loss() != Some("kto-pair") {
+        if !report.needs(&RULE, setup.recipe, &["loss"]) {
+            return Ok(());
+        } else if setup.loss() != Some("kto-pair") {
             report.inapplicable(&RULE, "the loss is not kto-pair");
             return Ok(());
         }
@@ -60,6 +63,7 @@ impl Check for OneClass {
                 fix += ", or add rows of the other class";
                 (Severity::Error, format!("every row of {path} is {name}"))
             }
+            _ if !report.needs(&RULE, setup.recipe, &["batch_size", "order"]) => return Ok(()),
             (None, None) => {
                 report.skip(&RULE, "the batch size is not known; give --set batch_size=N");
                 return Ok(());
@@ -85,7 +89,7 @@ impl Check for OneClass {
                     return Ok(());
                 }
                 fix += ", or alternate the classes";
-                let (size, batch) = (setup.cite("batch_size"), filled.describe());
+                let (size, batch) = (setup.cite("batch_size"), filled.describe("micro-batch"));
                 (
                     filled.severity(setup.run.option(&RULE, &LIKELY)),
                     format!("in {path} with {size}, {batch} has only one class"),

@@ -76,6 +76,9 @@ impl Check for OutOfRange {
     }
 
     fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
+        if setup.positions.is_some() {
+            report.needs(&RULE, setup.recipe, &["max_length"]);
+        }
         match (setup.vocabulary, self.too_large.values.last()) {
             (None, _) => report.skip(&RULE, "no token embedding or vocab_size was found; name the model with --base"),
             (Some(size), Some(largest)) => {
