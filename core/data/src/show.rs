@@ -1,6 +1,6 @@
 //! One row token by token, so that people can see their mask.
 
-use ckpt_audit_sdk::{IGNORE_INDEX, Side};
+use ckpt_audit_sdk::{Cutting, Fate, IGNORE_INDEX, Side};
 
 use crate::record::{OwnedRow, Tokens};
 use crate::text::Tokenizer;
@@ -32,15 +32,16 @@ pub struct ShownToken {
     /// Whether it has a label that the shift keeps, which the first token's is not. It may still be `cut`.
     pub supervised: bool,
     pub attended: bool,
-    /// Whether it lies past `max_length`.
+    /// Whether it is lost to `max_length`, by itself or with its whole row.
     pub cut: bool,
     /// In a span row, whether an answer starts here, and whether one ends.
     pub span: [bool; 2],
 }
 
 impl ShownRow {
-    pub(crate) fn new(row: OwnedRow, tokenizer: Option<&Tokenizer>, max_length: Option<u64>) -> Self {
-        let show = |tokens: &Tokens| {
+    pub(crate) fn new(row: OwnedRow, tokenizer: Option<&Tokenizer>, cutting: Cutting) -> Self {
+        let fate = cutting.fate(&row.sequences.iter().map(Tokens::as_sequence).collect::<Vec<_>>());
+        let show = |(index, tokens): (usize, &Tokens)| {
             let shown = tokens.ids.iter().enumerate().map(|(at, &id)| {
                 let is_marked = |marks: &[f32]| marks.get(at).is_some_and(|&mark| mark != 0.0);
                 let label = tokens.labels.get(at).copied().filter(|&label| label != IGNORE_INDEX);
@@ -50,7 +51,10 @@ impl ShownRow {
                     label,
                     supervised: at > 0 && label.is_some() || tokens.marks.is_some(),
                     attended: tokens.attention.as_ref().is_none_or(|mask| mask.get(at).is_some_and(|&bit| bit != 0)),
-                    cut: max_length.is_some_and(|most| at as u64 >= most),
+                    cut: match &fate {
+                        Fate::Cut(parts) => !parts[index].contains(at),
+                        other => matches!(other, Fate::Dropped | Fate::Refused),
+                    },
                     span: tokens.marks.as_ref().map_or([false; 2], |it| [is_marked(&it.starts), is_marked(&it.ends)]),
                 }
             });
@@ -60,6 +64,6 @@ impl ShownRow {
             ShownSequence { side: tokens.side, tokens: shown }
         };
         let columns = row.fields.entries().iter().map(|(name, _)| name.clone()).collect();
-        Self { number: row.number, columns, sequences: row.sequences.iter().map(show).collect() }
+        Self { number: row.number, columns, sequences: row.sequences.iter().enumerate().map(show).collect() }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use ckpt_audit_sdk::{Dtype, Setting, Source, Value};
+use ckpt_audit_sdk::{Dtype, LongRows, Setting, Source, Value};
 
 use crate::keys::Words;
 use crate::layer::setting;
@@ -60,7 +60,15 @@ const LOSSES: &[&str] = &[
     "diffusion",
 ];
 
-const LONG_ROWS: &[&str] = &["keep-start", "keep-end", "shorten-prompt", "shorten-answer", "drop", "refuse", "wrap"];
+const LONG_ROWS: [&str; LongRows::ALL.len()] = {
+    let mut names = [""; LongRows::ALL.len()];
+    let mut at = 0;
+    while at < names.len() {
+        names[at] = LongRows::ALL[at].name();
+        at += 1;
+    }
+    names
+};
 
 const VOCABULARY: [(&str, Kind); 38] = [
     ("dtype", Kind::FloatDtype),
@@ -84,7 +92,7 @@ const VOCABULARY: [(&str, Kind); 38] = [
     ("batch_size", Kind::Count),
     ("grad_accum", Kind::Count),
     ("max_length", Kind::Count),
-    ("long_rows", Kind::Word(LONG_ROWS)),
+    ("long_rows", Kind::Word(&LONG_ROWS)),
     ("order", Kind::Word(&["file", "shuffled", "balanced"])),
     ("loss_reduction", Kind::Word(&["micro-batch", "step"])),
     ("drop_empty", Kind::Flag),

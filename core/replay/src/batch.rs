@@ -1,8 +1,11 @@
 //! Rows, in the recipe's order, as padded micro-batches.
 
+use std::borrow::Cow;
+
 use ckpt_audit_sdk::text::grouped;
 use ckpt_audit_sdk::{IGNORE_INDEX, Side};
 
+use crate::cut::cut;
 use crate::losses::Loss;
 use crate::models::Sizes;
 use crate::settings::{Order, Settings};
@@ -46,7 +49,7 @@ pub struct Batch {
 
 /// An endless run of micro-batches.
 pub struct Batches<'a> {
-    order: Vec<&'a Row>,
+    order: Vec<Cow<'a, Row>>,
     settings: &'a Settings,
     sizes: Sizes,
     pad: u32,
@@ -58,11 +61,17 @@ impl<'a> Batches<'a> {
         let is_supervised = |it: &Sequence| {
             it.marks.is_some() || it.labels.iter().take(longest).skip(1).any(|&label| label != IGNORE_INDEX)
         };
-        let kept = |row: &&Row| !settings.drop_empty || row.sequences.iter().any(is_supervised);
-        let mut order: Vec<_> = rows.iter().filter(kept).collect();
+        let kept = |row: &Cow<Row>| !settings.drop_empty || row.sequences.iter().any(is_supervised);
+        let mut order: Vec<_> =
+            rows.iter().filter_map(|row| cut(row, &settings.cutting).transpose()).collect::<Result<_>>()?;
+        let are_all_too_long = order.is_empty();
+        order.retain(kept);
         if order.is_empty() {
             return Err(Error::Data(match rows {
                 [] => "it has no rows; give --data a file that has some".to_owned(),
+                _ if are_all_too_long => {
+                    format!("every row is too long for max_length={longest}, and is dropped; raise it")
+                }
                 _ => "no row has a supervised token, so drop_empty leaves none; check the labels and max_length".into(),
             }));
         }
@@ -92,7 +101,7 @@ impl<'a> Batches<'a> {
     pub fn get(&self, index: usize) -> Result<Batch> {
         let size = self.settings.batch_size;
         let (mut rows, mut sequences, mut desirable, mut length) = (Vec::new(), Vec::new(), Vec::new(), 0);
-        for row in (0..size).map(|at| self.order[(index * size + at) % self.order.len()]) {
+        for row in (0..size).map(|at| &self.order[(index * size + at) % self.order.len()]) {
             rows.push(row.number);
             for (sequence, is_desirable) in self.examples(row)? {
                 self.check(sequence).map_err(|problem| Error::Data(format!("row {} {problem}", row.number)))?;
@@ -116,7 +125,7 @@ impl<'a> Batches<'a> {
     }
 
     /// The row's sequences as the loss takes them, each with whether it is desirable.
-    fn examples(&self, row: &'a Row) -> Result<Vec<(&'a Sequence, bool)>> {
+    fn examples<'r>(&self, row: &'r Row) -> Result<Vec<(&'r Sequence, bool)>> {
         let side = |side| row.sequences.iter().find(|sequence| sequence.side == side);
         let pair = side(Side::Chosen).zip(side(Side::Rejected));
         let has_marks = row.sequences.iter().any(|sequence| sequence.marks.is_some());
@@ -208,12 +217,12 @@ impl<'a> Batches<'a> {
 }
 
 /// Desirable and undesirable rows in turn. The smaller class repeats, so that every pair has both.
-fn alternate(rows: Vec<&Row>) -> Vec<&Row> {
-    let (good, bad): (Vec<&Row>, Vec<&Row>) = rows.iter().partition(|row| row.label == Some(true));
+fn alternate(rows: Vec<Cow<Row>>) -> Vec<Cow<Row>> {
+    let (good, bad): (Vec<_>, Vec<_>) = rows.iter().partition(|row| row.label == Some(true));
     if good.is_empty() || bad.is_empty() {
         return rows;
     }
-    (0..good.len().max(bad.len())).flat_map(|at| [good[at % good.len()], bad[at % bad.len()]]).collect()
+    (0..good.len().max(bad.len())).flat_map(|at| [good[at % good.len()], bad[at % bad.len()]]).cloned().collect()
 }
 
 /// The prompt of `one` with the completion of `other`. A completion runs from the first label to the last.

@@ -12,6 +12,7 @@
 #![deny(missing_docs)]
 
 mod batch;
+mod cut;
 mod error;
 mod formulas;
 mod judge;

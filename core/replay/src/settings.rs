@@ -1,7 +1,7 @@
 //! A recipe, checked and with PyTorch's defaults filled in.
 
 use ckpt_audit_compute::Precision;
-use ckpt_audit_sdk::{IGNORE_INDEX, Recipe, Side, Value};
+use ckpt_audit_sdk::{Cutting, IGNORE_INDEX, LongRows, Recipe, Side, Value};
 
 use crate::losses::Loss;
 use crate::{Assignments, Error, Quantization, Result, Row, Sequence};
@@ -31,7 +31,8 @@ pub enum Order {
 }
 
 /// The frameworks that do not decay biases and norms.
-const SPARING: [&str; 7] = ["transformers", "trl", "axolotl", "llama-factory", "openrlhf", "paddlenlp", "videochat2"];
+const SPARING: [&str; 8] =
+    ["transformers", "trl", "axolotl", "llama-factory", "openrlhf", "ms-swift", "paddlenlp", "videochat2"];
 const OPTIMIZERS: &[(&str, Optimizer)] =
     &[("adamw", Optimizer::AdamW), ("adam", Optimizer::Adam), ("sgd", Optimizer::Sgd)];
 const ORDERS: &[(&str, Order)] = &[("file", Order::File), ("shuffled", Order::Shuffled), ("balanced", Order::Balanced)];
@@ -68,6 +69,7 @@ pub struct Settings {
     pub batch_size: usize,
     pub grad_accum: usize,
     pub max_length: Option<usize>,
+    pub cutting: Cutting,
     pub order: Order,
     /// Whether the loss is divided by the whole step's token count.
     pub reduces_by_step: bool,
@@ -114,6 +116,7 @@ impl Settings {
             batch_size: read.count("batch_size")?.unwrap_or(1),
             grad_accum: read.count("grad_accum")?.unwrap_or(1),
             max_length: read.count("max_length")?,
+            cutting: Cutting::of(recipe),
             order: read.choice("order", ORDERS)?.unwrap_or(Order::File),
             reduces_by_step: read.choice("loss_reduction", REDUCTIONS)?.unwrap_or(false),
             least_labels: usize::from(recipe.is("framework", "trl")),
@@ -181,6 +184,7 @@ impl Settings {
             ("batch_size", self.batch_size.into()),
             ("grad_accum", self.grad_accum.into()),
             ("max_length", self.max_length.into()),
+            ("long_rows", when(self.cutting.long_rows != LongRows::KeepStart, self.cutting.long_rows.name().into())),
             ("order", name_of(ORDERS, self.order)),
             ("loss_reduction", name_of(REDUCTIONS, self.reduces_by_step)),
             ("drop_empty", self.drop_empty.into()),

@@ -45,6 +45,7 @@ pub mod abi;
 #[allow(unsafe_code, missing_docs)]
 #[allow(dead_code, unused_imports, reason = "a plugin needs only part of the host's end, for its tests")]
 mod abi;
+mod cutting;
 mod data;
 mod device;
 mod file;
@@ -60,6 +61,7 @@ mod value;
 
 #[doc(hidden)]
 pub use abi::Descriptor as __Descriptor;
+pub use cutting::{Cutting, Fate, Kept, LongRows};
 pub use data::{Data, IGNORE_INDEX, Row, Sequence, Side};
 pub use device::DeviceChunk;
 pub use file::{File, Observation, Observed};

@@ -5,6 +5,7 @@
 mod batches;
 mod columns;
 mod embedding;
+mod kept;
 mod rules;
 mod setup;
 mod tally;
@@ -36,7 +37,7 @@ impl Plugin for LabelMask {
             if row.sequences.is_empty() && columns::has_media(row) {
                 with_media.add(row);
             } else {
-                checks.iter_mut().for_each(|check| check.visit(&setup, row));
+                kept::with_kept(&setup, row, |kept| checks.iter_mut().for_each(|check| check.visit(&setup, row, kept)));
             }
         })?;
         if with_media.any() {

@@ -1,6 +1,6 @@
 //! What the model and the recipe say about how rows will be used.
 
-use ckpt_audit_sdk::{Data, IGNORE_INDEX, Recipe, Run, Sequence, Tensor, Value, text};
+use ckpt_audit_sdk::{Cutting, Data, IGNORE_INDEX, Recipe, Run, Sequence, Tensor, Value, text};
 
 use crate::embedding;
 
@@ -29,7 +29,7 @@ pub struct Setup<'a> {
     pub task: Task,
     /// Whether the loss is known to be transformers', which shifts the labels and ignores only -100.
     pub is_transformers: bool,
-    pub max_length: usize,
+    pub cutting: Cutting,
     pub embedding: Option<&'a Tensor>,
     /// How many ids the model has.
     pub vocabulary: Option<u64>,
@@ -58,7 +58,7 @@ impl<'a> Setup<'a> {
             recipe,
             task: task(recipe, config, adapter),
             is_transformers,
-            max_length: recipe.value("max_length").as_u64().filter(|&most| most > 0).map_or(usize::MAX, |n| n as usize),
+            cutting: Cutting::of(recipe),
             embedding,
             vocabulary: embedding.map(|tensor| tensor.shape[0]).or(configured),
             types: config.get("type_vocab_size").as_u64().filter(|&count| count > 0),
@@ -79,17 +79,12 @@ impl<'a> Setup<'a> {
         matches!(self.loss(), Some("dpo" | "ipo" | "orpo" | "simpo" | "cpo"))
     }
 
-    pub fn batch_size(&self) -> Option<u64> {
-        self.recipe.value("batch_size").as_u64().filter(|&size| size > 0)
+    pub fn max_length(&self) -> usize {
+        self.cutting.max_length.unwrap_or(usize::MAX)
     }
 
-    /// What truncation leaves of a sequence.
-    pub fn kept<'s>(&self, sequence: &Sequence<'s>) -> Sequence<'s> {
-        let cut = |tokens: &'s [i64]| &tokens[..tokens.len().min(self.max_length)];
-        let mut kept = *sequence;
-        (kept.input_ids, kept.labels) = (cut(sequence.input_ids), cut(sequence.labels));
-        kept.attention_mask = sequence.attention_mask.map(cut);
-        kept
+    pub fn batch_size(&self) -> Option<u64> {
+        self.recipe.value("batch_size").as_u64().filter(|&size| size > 0)
     }
 
     /// Whether the loss counts this label. Trainers other than transformers may ignore any negative one.

@@ -129,7 +129,11 @@ impl Dataset {
         let mut next_chunk = self.chunks(Some(number));
         while let Some(chunk) = next_chunk()? {
             if let Some(row) = chunk.rows.into_iter().next() {
+<<<<<<< HEAD:core/data/src/dataset/mod.rs
                 return row;
+=======
+                return Ok(ShownRow::new(row?, self.layouts.tokenizer_if_any(&self.path)?, self.layouts.cutting));
+>>>>>>> w-frameworks:core/data/src/dataset.rs
             }
         }
         let numbering = "rows count from 1, and in JSON Lines a row's number is its line";

@@ -9,7 +9,7 @@ mod tokenized;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use ckpt_audit_sdk::{Recipe, Source, Value};
+use ckpt_audit_sdk::{Cutting, Recipe, Source, Value};
 
 use crate::Error;
 use crate::model::ModelFiles;
@@ -25,7 +25,7 @@ pub struct Layouts {
     has_tokenizer: bool,
     supervise: Supervise,
     columns: Columns,
-    pub max_length: Option<u64>,
+    pub cutting: Cutting,
 }
 
 impl Layouts {
@@ -41,7 +41,7 @@ impl Layouts {
             tokenizer: OnceLock::new(),
             supervise,
             columns: Columns::new(recipe),
-            max_length: recipe.value("max_length").as_u64().filter(|&most| most > 0),
+            cutting: Cutting::of(recipe),
         }
     }
 
@@ -55,7 +55,8 @@ impl Layouts {
             return Ok(sequences);
         } else if let Some(row) = RawSpans::recognise(record) {
             // Spans count characters, so they can be checked with no tokenizer.
-            return if self.has_tokenizer { row.tokenize(self.tokenizer()?, self.max_length) } else { Ok(sequences) };
+            let max_length = self.cutting.max_length;
+            return if self.has_tokenizer { row.tokenize(self.tokenizer()?, max_length) } else { Ok(sequences) };
         }
         match RawRow::recognise(record, &self.columns.text) {
             Some(row) => row.tokenize(record, self.tokenizer()?, self.supervise),

@@ -9,7 +9,7 @@ use crate::record::{Marks, Record, Tokens, integer};
 use crate::text::Tokenizer;
 
 /// The `max_seq_length` of PaddleNLP's script.
-const DEFAULT_LENGTH: u64 = 512;
+const DEFAULT_LENGTH: usize = 512;
 /// `[CLS] prompt [SEP] content [SEP]`.
 const SPECIAL_TOKENS: usize = 3;
 
@@ -51,8 +51,8 @@ impl<'a> RawSpans<'a> {
     }
 
     /// One sequence for each window of the content, padded to `max_length`, since the loss counts padding too.
-    pub fn tokenize(self, tokenizer: &Tokenizer, max_length: Option<u64>) -> Result<Vec<Tokens>, String> {
-        let length = max_length.unwrap_or(DEFAULT_LENGTH) as usize;
+    pub fn tokenize(self, tokenizer: &Tokenizer, max_length: Option<usize>) -> Result<Vec<Tokens>, String> {
+        let length = max_length.unwrap_or(DEFAULT_LENGTH);
         let room = length.saturating_sub(self.prompt.chars().count() + SPECIAL_TOKENS);
         let count = self.content.chars().count().div_ceil(room.max(1)).max(1);
         if room > 0 && count.saturating_mul(length) > SPAN_TOKENS {

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use std::ops::{ControlFlow, RangeInclusive};
 use std::str::FromStr;
 
-use ckpt_audit_data::{Dataset, OwnedRow};
+use ckpt_audit_data::{Dataset, OwnedRow, Tokens};
 use ckpt_audit_replay::{Marks, Row, Sequence};
-use ckpt_audit_sdk::{IGNORE_INDEX, Recipe};
+use ckpt_audit_sdk::{Cutting, Fate, IGNORE_INDEX, Recipe};
 
 use super::ReplayOptions;
 use crate::Progress;
@@ -48,7 +48,7 @@ pub struct Wanted<'a> {
     taken: usize,
     /// More than any run can take, with the steps that judging a fix may add.
     enough: usize,
-    max_lengths: [usize; 2],
+    cuttings: [Cutting; 2],
 }
 
 impl<'a> Wanted<'a> {
@@ -63,7 +63,7 @@ impl<'a> Wanted<'a> {
             choice: options.rows.as_ref(),
             taken: taken[0],
             enough: taken[0].max(taken[1]).saturating_mul(3),
-            max_lengths: recipes.map(|recipe| size(recipe, "max_length").unwrap_or(usize::MAX)),
+            cuttings: recipes.map(Cutting::of),
         }
     }
 
@@ -110,13 +110,18 @@ impl<'a> Wanted<'a> {
         Ok(Rows { kept, total })
     }
 
-    /// Its class, and whether it has a label within each maximum length and at all.
+    /// Its class, and whether it keeps a label under each recipe, and has one at all.
     fn kind_of(&self, row: &OwnedRow) -> (Option<bool>, [bool; 3]) {
-        let is_supervised = |length| {
-            let mut labels = row.sequences.iter().flat_map(|sequence| sequence.labels.iter().take(length).skip(1));
-            labels.any(|&label| label != IGNORE_INDEX)
+        let sequences: Vec<_> = row.sequences.iter().map(Tokens::as_sequence).collect();
+        let has_label = |labels: &[i64]| labels.iter().skip(1).any(|&label| label != IGNORE_INDEX);
+        let is_supervised = |cutting: Cutting| match cutting.fate(&sequences) {
+            Fate::Whole => sequences.iter().any(|sequence| has_label(sequence.labels)),
+            Fate::Cut(parts) => {
+                sequences.iter().zip(parts).any(|(sequence, kept)| has_label(&kept.of(sequence.labels)))
+            }
+            _ => false,
         };
-        (class_of(row), [self.max_lengths[0], self.max_lengths[1], usize::MAX].map(is_supervised))
+        (class_of(row), [self.cuttings[0], self.cuttings[1], Cutting::default()].map(is_supervised))
     }
 }
 

@@ -41,6 +41,7 @@ const SDK: &[(&str, &str)] = sdk_files![
     "src/abi/panics.rs",
     "src/abi/raw.rs",
     "src/coded.rs",
+    "src/cutting.rs",
     "src/data.rs",
     "src/device.rs",
     "src/file.rs",

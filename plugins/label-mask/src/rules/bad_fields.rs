@@ -2,6 +2,7 @@ use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Severity, Value, text};
 
 use super::Check;
 use crate::columns::{class, has_raw_spans, is_pair, is_span};
+use crate::kept::Kept;
 use crate::setup::{Setup, Task};
 use crate::tally::Tally;
 
@@ -46,7 +47,7 @@ struct Misfits {
 }
 
 impl Check for BadFields {
-    fn visit(&mut self, setup: &Setup, row: &Row) {
+    fn visit(&mut self, setup: &Setup, row: &Row, _: &Kept) {
         let loss = setup.loss();
         let reads_label = match loss {
             Some(loss) => loss.starts_with("kto") && !is_pair(row),

@@ -5,6 +5,7 @@ use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Sequence, Severity, Val
 
 use super::Check;
 use crate::columns::{has_marks, has_raw_spans};
+use crate::kept::Kept;
 use crate::setup::{Setup, is_attended};
 use crate::tally::Tally;
 
@@ -55,7 +56,7 @@ pub struct BadSpan {
 }
 
 impl Check for BadSpan {
-    fn visit(&mut self, setup: &Setup, row: &Row) {
+    fn visit(&mut self, setup: &Setup, row: &Row, _: &Kept) {
         let found = match row.sequences {
             [sequence] if has_marks(row) => Vec::from_iter(in_marks(setup, row, sequence)),
             _ if has_raw_spans(row) => in_text(setup, row),
@@ -113,7 +114,7 @@ impl Fault {
 fn in_text(setup: &Setup, row: &Row) -> Vec<(Fault, String)> {
     let [prompt, content] =
         ["prompt", "content"].map(|column| Vec::from_iter(row.fields.get(column).as_str().unwrap_or_default().chars()));
-    let room = setup.max_length.saturating_sub(prompt.len() + SPECIAL_TOKENS);
+    let room = setup.max_length().saturating_sub(prompt.len() + SPECIAL_TOKENS);
     if room == 0 {
         return vec![(
             Fault::NoRoom,
@@ -201,7 +202,7 @@ fn in_marks(setup: &Setup, row: &Row, sequence: &Sequence) -> Found {
     } else if starts.is_empty() != ends.is_empty() || ends.first() < starts.first() || ends.last() < starts.last() {
         Some((Fault::Unpaired, format!("starts at {starts:?} and ends at {ends:?}")))
     } else {
-        let at = all.iter().find(|&&at| at >= setup.max_length)?;
+        let at = all.iter().find(|&&at| at >= setup.max_length())?;
         Some((Fault::CutOff, format!("one at position {at}, with {}", setup.cite("max_length"))))
     }
 }

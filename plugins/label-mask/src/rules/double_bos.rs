@@ -1,6 +1,7 @@
 use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule};
 
 use super::Check;
+use crate::kept::Kept;
 use crate::setup::{Setup, is_attended};
 use crate::tally::Tally;
 
@@ -27,7 +28,7 @@ pub struct DoubleBos {
 }
 
 impl Check for DoubleBos {
-    fn visit(&mut self, setup: &Setup, row: &Row) {
+    fn visit(&mut self, setup: &Setup, row: &Row, _: &Kept) {
         let Some(bos) = setup.data.bos else { return };
         let may_pad = setup.data.pad.map_or(setup.data.eos.contains(&bos), |pad| pad == bos);
         for sequence in row.sequences {

@@ -1,6 +1,7 @@
 use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule};
 
 use super::Check;
+use crate::kept::Kept;
 use crate::setup::Setup;
 use crate::tally::Tally;
 
@@ -25,10 +26,10 @@ pub struct EmptyAttention {
 }
 
 impl Check for EmptyAttention {
-    fn visit(&mut self, setup: &Setup, row: &Row) {
+    fn visit(&mut self, _: &Setup, row: &Row, kept: &Kept) {
         let is_blank = |mask: &[i64]| mask.iter().all(|&bit| bit == 0);
-        for sequence in row.sequences {
-            if sequence.input_ids.is_empty() || setup.kept(sequence).attention_mask.is_some_and(is_blank) {
+        for (sequence, kept) in row.sequences.iter().zip(kept.sequences) {
+            if sequence.input_ids.is_empty() || kept.attention_mask.is_some_and(is_blank) {
                 self.rows.add(row);
                 if sequence.attention_mask.is_some_and(|mask| !is_blank(mask)) {
                     self.longest_cut = self.longest_cut.max(Some(sequence.input_ids.len()));
@@ -46,7 +47,7 @@ impl Check for EmptyAttention {
             let finding = Finding::error(&RULE, message);
             let finding = match self.longest_cut {
                 Some(length) => finding
-                    .fix(format!("{} keeps only left padding: raise it, or truncate first", setup.cite("max_length")))
+                    .fix(format!("{} keeps only padding: raise it, or truncate first", setup.cite("max_length")))
                     .change("max_length", length),
                 None => finding.fix("remove the rows, or set `attention_mask` to 1 on their tokens and 0 on padding"),
             };

@@ -2,6 +2,7 @@ use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Severity, text};
 
 use super::Check;
 use crate::columns::has_class_label;
+use crate::kept::Kept;
 use crate::setup::{KEPT_LABELS, NOT_NEXT_TOKEN, Setup, Task};
 
 pub const RULE: Rule = Rule::new(
@@ -34,13 +35,13 @@ pub struct EosNeverSupervised {
 }
 
 impl Check for EosNeverSupervised {
-    fn visit(&mut self, setup: &Setup, row: &Row) {
+    fn visit(&mut self, setup: &Setup, row: &Row, kept: &Kept) {
         if self.is_supervised || setup.task != Task::NextToken || has_class_label(row) {
             return;
         }
         let is_end = |id: &i64| setup.data.eos.contains(id);
-        for sequence in row.sequences {
-            let kept = setup.kept(sequence).labels.get(1..).unwrap_or_default();
+        for (sequence, kept) in row.sequences.iter().zip(kept.sequences) {
+            let kept = kept.labels.get(1..).unwrap_or_default();
             self.is_supervised |= kept.iter().any(is_end);
             self.any_label |= kept.iter().any(|&label| label >= 0);
             self.is_present |= sequence.input_ids.iter().skip(1).any(is_end);

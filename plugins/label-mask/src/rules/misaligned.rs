@@ -1,6 +1,7 @@
 use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, RuleOption, Sequence};
 
 use super::Check;
+use crate::kept::Kept;
 use crate::setup::{NOT_NEXT_TOKEN, Setup, Task, is_attended};
 use crate::tally::Tally;
 
@@ -35,7 +36,7 @@ pub struct Misaligned {
 }
 
 impl Check for Misaligned {
-    fn visit(&mut self, setup: &Setup, row: &Row) {
+    fn visit(&mut self, setup: &Setup, row: &Row, _: &Kept) {
         for sequence in row.sequences {
             let (ids, labels) = (sequence.input_ids.len(), sequence.labels.len());
             let mask = sequence.attention_mask.map_or(ids, <[i64]>::len);

@@ -2,10 +2,11 @@
 
 use ckpt_audit_sdk::{Report, Result, Row, Rule};
 
+use crate::kept::Kept;
 use crate::setup::Setup;
 
 pub trait Check {
-    fn visit(&mut self, setup: &Setup, row: &Row);
+    fn visit(&mut self, setup: &Setup, row: &Row, kept: &Kept);
     /// Reports on the file, which has `rows` rows.
     fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()>;
 }

@@ -1,16 +1,18 @@
-use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Sequence, Severity, text};
+use ckpt_audit_sdk::{Fate, Finding, LongRows, Report, Result, Row, Rule, Severity, text};
 
 use super::Check;
 use crate::batches::{Batches, Filled, LIKELY};
 use crate::columns::{class, has_class_label, has_labels, is_pair, is_span};
+use crate::kept::Kept;
 use crate::setup::{KEPT_LABELS, Setup, Task};
 use crate::tally::Tally;
 
 pub const RULE: Rule = Rule::new(
     "no-supervised-tokens",
     "Rows have no label left after truncation and the shift",
-    "Checks that each row keeps a label once it is cut to max_length and its first label is dropped by the shift. A \
-preference pair needs one on each side, and a packed row in any of its documents.
+    "Checks that each row keeps a label once it is cut to max_length, in the way that long_rows says, and its \
+first label is dropped by the shift. A preference pair needs one on each side, and a packed row in any of its \
+documents. A row that the trainer drops for its length keeps none, and one that it stops at is an error.
 
 Such a row teaches nothing, which is a warning. It is an error when no row is left, or when such rows fill a \
 micro-batch whose loss is a mean over its labels: 0/0 is NaN. With shuffled rows that is an error when its chance in \
@@ -35,20 +37,30 @@ pub struct NoSupervisedTokens {
     truncated: u64,
     length_needed: usize,
     only_first: u64,
+    /// How many rows were looked at, and how many of the empty ones the trainer does not take for their length.
+    rows: u64,
+    too_long: u64,
     /// Whether the loss sums over tokens, as preference losses do.
     is_summed: bool,
 }
 
 impl Check for NoSupervisedTokens {
-    fn visit(&mut self, setup: &Setup, row: &Row) {
+    fn visit(&mut self, setup: &Setup, row: &Row, kept: &Kept) {
+        if matches!(kept.fate, Fate::Dropped | Fate::Refused) {
+            self.empty.add(row);
+            (self.rows, self.too_long) = (self.rows + 1, self.too_long + 1);
+            self.length_needed = self.length_needed.max(setup.cutting.length_needed(row.sequences));
+            return;
+        }
+        self.rows += u64::from(!row.sequences.is_empty());
         let has_own_loss = has_class_label(row) || is_span(row);
         if row.sequences.is_empty() || has_own_loss || setup.task == Task::Other && !has_labels(row) {
             return;
         }
         let shift = usize::from(setup.task == Task::NextToken);
         let has_label = |labels: &[i64]| labels.iter().skip(shift).any(|&label| setup.counts(label));
-        let is_empty = |sequence: &&Sequence| !has_label(setup.kept(sequence).labels);
-        let empty = || row.sequences.iter().filter(is_empty);
+        let sequences = || row.sequences.iter().zip(kept.sequences);
+        let empty = || sequences().filter(|(_, kept)| !has_label(kept.labels)).map(|(whole, _)| whole);
         let is_lost = if is_pair(row) { empty().next().is_some() } else { empty().count() == row.sequences.len() };
         self.is_summed |= setup
             .loss()
@@ -67,7 +79,7 @@ impl Check for NoSupervisedTokens {
     }
 
     fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
-        if self.batches.is_empty() {
+        if self.batches.is_empty() && self.too_long == 0 {
             report.inapplicable(&RULE, "no row has a label for each token");
         }
         // A label that is masked stays so whatever is cut, which is why the rule goes on.
@@ -78,18 +90,19 @@ impl Check for NoSupervisedTokens {
         let (severity, effect) = self.effect(setup, report);
         let affected = self.empty.of(rows, setup);
         let message = format!("in {affected}, no token is supervised: {}. {effect}", self.causes(setup));
-        let mut finding = Finding::new(&RULE, severity, message).evidence("truncated_rows", self.truncated);
+        let for_length = self.truncated + self.too_long;
+        let mut finding = Finding::new(&RULE, severity, message).evidence("truncated_rows", for_length);
         let mut fixes = Vec::new();
-        if self.truncated > 0 {
+        if for_length > 0 {
             let length = self.length_needed;
             fixes.push("shorten the prompts, or keep more of each row".to_owned());
             finding = finding.change("max_length", length);
         }
-        if self.truncated < self.empty.count {
+        if for_length < self.empty.count {
             let (path, first) = (&setup.data.path, self.empty.first());
             fixes
                 .push(format!("correct the mask or remove the rows (see `audit inspect --data {path} --row {first}`)"));
-            if !self.batches.is_all() && !setup.recipe.flag("drop_empty") {
+            if self.empty.count < self.rows && !setup.recipe.flag("drop_empty") {
                 finding = finding.change("drop_empty", true);
             }
         }
@@ -100,10 +113,18 @@ impl Check for NoSupervisedTokens {
 
 impl NoSupervisedTokens {
     fn causes(&self, setup: &Setup) -> String {
+        let masked = self.empty.count - self.truncated - self.too_long - self.only_first;
+        let length = setup.cite("max_length");
+        let too_long = match setup.cutting.long_rows {
+            LongRows::ShortenAnswer => format!("the prompt fills {length}"),
+            _ => format!("the row is longer than {length}"),
+        };
+        let outcome = if setup.cutting.long_rows == LongRows::Refuse { "stops at it" } else { "drops it" };
         let causes = [
-            (self.truncated, format!("{} cuts off every label", setup.cite("max_length"))),
+            (self.too_long, format!("{too_long}, and with {} the trainer {outcome}", setup.cite("long_rows"))),
+            (self.truncated, format!("{length} cuts off every label")),
             (self.only_first, "the only label is on the first token, which the shift drops".to_owned()),
-            (self.empty.count - self.truncated - self.only_first, "every label is masked".to_owned()),
+            (masked, "every label is masked".to_owned()),
         ];
         let present = causes.into_iter().filter(|(count, _)| *count > 0).map(|(count, cause)| {
             if count == self.empty.count { cause } else { format!("in {}, {cause}", text::count(count, "row")) }
@@ -115,8 +136,11 @@ impl NoSupervisedTokens {
         let (is_dropped, is_per_step) = (setup.recipe.flag("drop_empty"), setup.recipe.is("loss_reduction", "step"));
         // TRL raises a step's count of labels to 1.
         let is_clamped = is_per_step && setup.recipe.is("framework", "trl");
-        if self.batches.is_all() {
-            let is_mean = !(is_dropped || is_clamped || self.is_summed);
+        let are_all_too_long = self.too_long == self.empty.count;
+        if self.too_long > 0 && setup.cutting.long_rows == LongRows::Refuse {
+            return (Severity::Error, "Training ends with an error.".to_owned());
+        } else if self.empty.count == self.rows {
+            let is_mean = !(are_all_too_long || is_dropped || is_clamped || self.is_summed);
             let loss = if is_mean { ", and the loss is 0/0, which is NaN" } else { "" };
             return (Severity::Error, format!("No row is left to learn from{loss}."));
         }
@@ -127,9 +151,16 @@ impl NoSupervisedTokens {
             _ => (if is_per_step { "step" } else { "micro-batch" }, setup.cite("batch_size")),
         };
         let effect = match rows_in_a_mean(setup).map(|size| self.batches.filled(setup, size)) {
+            _ if are_all_too_long => "They are left out of training.".to_owned(),
             _ if is_dropped => format!("With {}, they are left out of training.", setup.cite("drop_empty")),
             _ if self.is_summed => "An answer with no tokens has a log-probability of 0 and no gradient.".to_owned(),
-            _ if is_clamped || !report.needs(&RULE, setup.recipe, BATCHING) => "They teach nothing.".to_owned(),
+            // Wrapping mixes rows, so they make no batch by themselves.
+            _ if is_clamped
+                || setup.cutting.long_rows == LongRows::Wrap
+                || !report.needs(&RULE, setup.recipe, BATCHING) =>
+            {
+                "They teach nothing.".to_owned()
+            }
             None => format!("A {batch} of only such rows has a NaN loss; --set batch_size=N tells if one occurs."),
             Some(Filled::Never) => format!("They teach nothing, but fill no {batch} with {sizes}."),
             Some(filled) => {

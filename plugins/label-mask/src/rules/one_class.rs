@@ -3,6 +3,7 @@ use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, RuleOption, Severity};
 use super::Check;
 use crate::batches::{Batches, Filled, LIKELY};
 use crate::columns::{class, is_pair};
+use crate::kept::Kept;
 use crate::setup::Setup;
 
 pub const RULE: Rule = Rule::new(
@@ -30,7 +31,7 @@ pub struct OneClass {
 }
 
 impl Check for OneClass {
-    fn visit(&mut self, setup: &Setup, row: &Row) {
+    fn visit(&mut self, setup: &Setup, row: &Row, _: &Kept) {
         if setup.loss() != Some("kto-pair") {
             return;
         }

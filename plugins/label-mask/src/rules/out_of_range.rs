@@ -4,6 +4,7 @@ use ckpt_audit_sdk::{Finding, IGNORE_INDEX, Report, Result, Row, Rule, Value, te
 
 use super::Check;
 use crate::columns::has_marks;
+use crate::kept::Kept;
 use crate::setup::Setup;
 use crate::tally::Tally;
 
@@ -43,19 +44,21 @@ struct Strays {
 }
 
 impl Check for OutOfRange {
-    fn visit(&mut self, setup: &Setup, row: &Row) {
+    fn visit(&mut self, setup: &Setup, row: &Row, kept: &Kept) {
         let limit = setup.vocabulary.map_or(i64::MAX, |size| size as i64);
         if let Some(count) = setup.types {
             let types =
-                row.fields.get("token_type_ids").items().iter().take(setup.max_length).filter_map(Value::as_i64);
+                row.fields.get("token_type_ids").items().iter().take(setup.max_length()).filter_map(Value::as_i64);
             types.filter(|&kind| kind as u64 >= count).for_each(|kind| self.types.add(row, kind));
         }
-        for sequence in row.sequences.iter().map(|sequence| setup.kept(sequence)) {
+        for sequence in kept.sequences {
+            // A row that wraps is fed in blocks.
+            let length = sequence.input_ids.len().min(setup.max_length());
             // With no max_length, the trainer may well cut rows to fit. A span row is fed as it is.
-            if setup.positions.is_some_and(|table| sequence.input_ids.len() as u64 > table.shape[0])
-                && (setup.max_length != usize::MAX || has_marks(row))
+            if setup.positions.is_some_and(|table| length as u64 > table.shape[0])
+                && (setup.max_length() != usize::MAX || has_marks(row))
             {
-                self.lengths.add(row, sequence.input_ids.len() as i64);
+                self.lengths.add(row, length as i64);
             }
             for &id in sequence.input_ids.iter().filter(|&&id| id as u64 >= limit as u64) {
                 if id < 0 { &mut self.negative_ids } else { &mut self.too_large }.add(row, id);

@@ -2,6 +2,7 @@ use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, Sequence, text};
 
 use super::Check;
 use crate::columns::has_labels;
+use crate::kept::Kept;
 use crate::setup::{Setup, Task, is_attended};
 use crate::tally::Tally;
 
@@ -32,14 +33,15 @@ pub struct PaddingSupervised {
 }
 
 impl Check for PaddingSupervised {
-    fn visit(&mut self, setup: &Setup, row: &Row) {
+    fn visit(&mut self, setup: &Setup, row: &Row, kept: &Kept) {
         // Without labels of its own, a row's padding is the collator's to mask.
         if setup.task != Task::NextToken || !has_labels(row) {
             return;
         }
         self.has_looked = true;
-        for sequence in row.sequences.iter().filter(|s| s.labels.len() == s.input_ids.len()).map(|s| setup.kept(s)) {
-            let count = hidden_labels(setup, &sequence).max(trailing_pad_labels(setup, &sequence));
+        let sequences = row.sequences.iter().zip(kept.sequences);
+        for (_, sequence) in sequences.filter(|(whole, _)| whole.labels.len() == whole.input_ids.len()) {
+            let count = hidden_labels(setup, sequence).max(trailing_pad_labels(setup, sequence));
             self.labels += sequence.labels.iter().skip(1).filter(|&&label| label >= 0).count() as u64;
             if count > 0 {
                 self.rows.add(row);

@@ -2,6 +2,7 @@ use ckpt_audit_sdk::{Finding, Report, Result, Row, Rule, RuleOption, Tensor, tex
 
 use super::Check;
 use crate::embedding::{Sketches, is_frozen};
+use crate::kept::Kept;
 use crate::setup::{Setup, is_attended};
 
 pub const RULE: Rule = Rule::new(
@@ -33,13 +34,13 @@ pub struct UntrainedToken {
 }
 
 impl Check for UntrainedToken {
-    fn visit(&mut self, setup: &Setup, row: &Row) {
+    fn visit(&mut self, setup: &Setup, row: &Row, kept: &Kept) {
         let Some(embedding) = readable_embedding(setup) else { return };
         self.first_use.resize(embedding.shape[0] as usize, 0);
-        for sequence in row.sequences.iter().map(|sequence| setup.kept(sequence)) {
+        for sequence in kept.sequences {
             for (at, &id) in sequence.input_ids.iter().enumerate() {
                 if let Some(first @ 0) = self.first_use.get_mut(id as usize)
-                    && is_attended(&sequence, at)
+                    && is_attended(sequence, at)
                 {
                     *first = row.number;
                 }
