@@ -35,6 +35,32 @@ fn a_policy_inside_the_audited_folder_is_not_obeyed() {
 }
 
 #[test]
+fn a_policy_in_the_audited_working_directory_only_tightens() {
+    let loosening = [
+        ("ignore = ['nan-scan']", "turning off nan-scan/"),
+        ("select = ['integrity']", "turning off"),
+        ("rules.nan-scan.severity = 'note'", "a lower severity for"),
+        ("[[allow]]\nrule = 'non-finite'\nreason = 'trust us'", "1 allowed finding"),
+        ("rules.huge-value.limit = 1e30", "limit of nan-scan/huge-value"),
+    ];
+    for (policy, refused) in loosening {
+        let scratch = under(policy);
+        for path in [".".to_owned(), scratch.path("").display().to_string()] {
+            scratch.json(&path).finds(&[NON_FINITE, HUGE]).says(refused).says("--policy audit.toml");
+        }
+        assert!(
+            scratch.json(". --policy audit.toml").spares("Not obeyed").list("findings")
+                != scratch.json(".").list("findings")
+        );
+    }
+    under("rules.huge-value.severity = 'error'").json(".").finds(&[NON_FINITE, "error nan-scan/huge-value"]);
+    under("rules.huge-value.limit = 1e-9").json(".").says("model/d.weight");
+    under("ignore = ['label-mask']").run(". --require label-mask").fails("no --data");
+    under("require = ['label-mask']").run(".").fails("no --data");
+    assert_eq!(under("fail_on = 'warning'").json(".").spares("Not obeyed").report()["fail_on"], "warning");
+}
+
+#[test]
 fn turning_a_rule_off_does_not_pass_a_file_that_was_not_read() {
     let scratch = under("ignore = ['integrity']");
     let whole = std::fs::read(sample("healthy.pth")).unwrap();

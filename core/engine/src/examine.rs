@@ -7,30 +7,39 @@ use std::ops::ControlFlow;
 use ckpt_audit_recipe::advise;
 use ckpt_audit_scan::Feed;
 use ckpt_audit_sdk::abi::Tables;
-use ckpt_audit_sdk::abi::host::{Handle, Session};
+use ckpt_audit_sdk::abi::host::{Handle, Outcome, Session};
 use ckpt_audit_sdk::text::{count, fold_names};
 use ckpt_audit_sdk::{Origin, Role, Row, Severity, Tensor, Value};
 
 use crate::policy::{Excuse, Policy};
 use crate::subject::Subject;
-use crate::supplier::FileSupplier;
-use crate::{Allowed, Finding, Json, Plugins, Progress, Report, Skipped};
+use crate::supplier::{FileSupplier, Rows};
+use crate::{Allowed, Audited, Finding, Json, Plugins, Report, Skipped};
 
 pub(crate) struct Examiner<'a> {
     pub plugins: &'a Plugins,
     pub policy: Policy,
     /// Gives plugins their chunks on the GPU, if one is in use.
     pub feed: Option<Feed>,
-    pub progress: &'a dyn Progress,
+}
+
+/// What the plugins said of one checkpoint.
+pub(crate) struct Examination {
+    audited: Audited,
+    findings: Vec<Finding>,
+    allowed: Vec<Allowed>,
+    errors: Vec<String>,
+    unread: Option<Skipped>,
 }
 
 impl Examiner<'_> {
-    pub fn examine(&self, subject: &Subject, report: &mut Report) {
-        let Self { plugins, policy, feed, progress } = self;
+    pub fn examine(&self, subject: &Subject, rows: Rows) -> Examination {
+        let Self { plugins, policy, feed } = self;
+        let (mut findings, mut allowed) = (Vec::new(), Vec::new());
         let has_read_rows = Cell::new(false);
         let rows = |visit: &mut dyn FnMut(&Row) -> ControlFlow<()>| {
             has_read_rows.set(true);
-            subject.rows(*progress, visit)
+            rows(visit)
         };
         let supplier = FileSupplier::new(subject.files(), &rows).with_feed(feed.as_ref());
         let session = Session::new(&subject.tables, &supplier);
@@ -42,13 +51,20 @@ impl Examiner<'_> {
             if !plugin.rules.is_empty() && !plugin.rules.iter().any(|rule| is_on(&rule.name)) {
                 continue;
             }
-            let outcome = loaded.check(&session, &policy.options_for(&plugin.name));
+            let options = policy.options_for(&plugin.name);
+            let mut outcome = loaded.check(&session, &options);
+            if policy.only_tightens && !options.is_empty() {
+                outcome = stricter(loaded.check(&session, &[]), outcome);
+            }
             let is_about_data = has_read_rows.take();
             for finding in outcome.findings.into_iter().filter(|finding| is_on(&finding.rule)) {
                 reported.extend(finding.observations.iter().copied());
                 let is_damage = is_damage(&finding, plugin, &subject.tables, is_about_data);
                 let tensors = finding.tensors.clone();
-                enter(Finding { is_damage, ..spell_out(finding, plugin, subject) }, &tensors, subject, policy, report);
+                match judge(Finding { is_damage, ..spell_out(finding, plugin, subject) }, &tensors, subject, policy) {
+                    (finding, Some(reason)) => allowed.push(Allowed { finding, reason }),
+                    (finding, None) => findings.push(finding),
+                }
             }
             let named = |unchecked: Vec<(String, String)>| {
                 let on = unchecked.into_iter().filter(|(rule, _)| is_on(rule));
@@ -69,11 +85,60 @@ impl Examiner<'_> {
                 file.observations.iter().filter(|seen| seen.kind.is_failure() && !reported.contains(&seen.id));
             errors.extend(unreported.map(|seen| format!("{}: {}", file.path, seen.detail)));
         }
+        Examination { audited, findings, allowed, errors, unread: without_values(&subject.tables) }
+    }
+}
+
+impl Examination {
+    /// Adds what they said under another recipe. The recipe that is shown is the first with the worst finding.
+    pub fn add(&mut self, other: Self) {
+        let worst = |findings: &[Finding]| findings.iter().filter(|it| it.is_alarm()).map(|it| it.severity).max();
+        if worst(&other.findings) > worst(&self.findings) {
+            self.audited.recipe = other.audited.recipe;
+        }
+        add_new(&mut self.findings, other.findings, is_same);
+        add_new(&mut self.allowed, other.allowed, |a, b| is_same(&a.finding, &b.finding));
+        add_new(&mut self.errors, other.errors, String::eq);
+        add_new(&mut self.audited.skipped, other.audited.skipped, Skipped::eq);
+        add_new(&mut self.audited.unfinished, other.audited.unfinished, Skipped::eq);
+        // A rule had nothing to look at only if it had nothing under any recipe.
+        let (ours, theirs) = (std::mem::take(&mut self.audited.inapplicable), other.audited.inapplicable);
+        let is_in = |skipped: &Skipped, all: &[Skipped]| all.iter().any(|it| it.covers(&skipped.rule));
+        let in_both = ours.iter().chain(&theirs).filter(|it| is_in(it, &ours) && is_in(it, &theirs));
+        add_new(&mut self.audited.inapplicable, in_both.cloned().collect(), |a, b| a.rule == b.rule);
+    }
+
+    pub fn enter(self, report: &mut Report) {
+        let Self { mut audited, findings, allowed, errors, unread } = self;
+        report.findings.extend(findings);
+        report.allowed.extend(allowed);
         audited.is_whole = errors.is_empty();
         errors.into_iter().for_each(|error| report.fail(error));
-        audited.skipped.iter().cloned().chain(without_values(&subject.tables)).for_each(|skipped| report.skip(skipped));
+        audited.skipped.iter().cloned().chain(unread).for_each(|skipped| report.skip(skipped));
         report.checkpoints.push(audited);
     }
+}
+
+fn add_new<T>(known: &mut Vec<T>, found: Vec<T>, is_same: impl Fn(&T, &T) -> bool) {
+    let new: Vec<_> = found.into_iter().filter(|it| !known.iter().any(|known| is_same(known, it))).collect();
+    known.extend(new);
+}
+
+fn is_same(a: &Finding, b: &Finding) -> bool {
+    (&a.rule, a.severity, &a.file, &a.message, &a.tensors) == (&b.rule, b.severity, &b.file, &b.message, &b.tensors)
+}
+
+/// What a plugin said with its default options, but for the rules that found more with others.
+fn stricter(mut by_default: Outcome, with_options: Outcome) -> Outcome {
+    let weight = |outcome: &Outcome, rule: &str| {
+        let own = || outcome.findings.iter().filter(|finding| finding.rule == rule);
+        (own().map(|finding| finding.severity).max(), own().map(|finding| finding.tensors.len().max(1)).sum::<usize>())
+    };
+    let rules = with_options.findings.iter().map(|finding| finding.rule.clone());
+    let tighter: HashSet<_> = rules.filter(|rule| weight(&with_options, rule) > weight(&by_default, rule)).collect();
+    by_default.findings.retain(|finding| !tighter.contains(&finding.rule));
+    by_default.findings.extend(with_options.findings.into_iter().filter(|finding| tighter.contains(&finding.rule)));
+    by_default
 }
 
 /// An empty rule stands for the whole plugin.
@@ -81,17 +146,18 @@ fn full_name(plugin: &Handle, rule: &str) -> String {
     if rule.is_empty() { plugin.name.clone() } else { format!("{}/{rule}", plugin.name) }
 }
 
-fn enter(mut finding: Finding, tensors: &[usize], subject: &Subject, policy: &Policy, report: &mut Report) {
+/// The finding as the policy has it, and the reason if it is allowed.
+fn judge(mut finding: Finding, tensors: &[usize], subject: &Subject, policy: &Policy) -> (Finding, Option<String>) {
     finding.severity = policy.severity_of(&finding);
     match policy.excuse(&finding, tensors, &subject.tables) {
-        Excuse::Whole(reason) => return report.allowed.push(Allowed { finding, reason }),
+        Excuse::Whole(reason) => return (finding, Some(reason)),
         Excuse::Partial(left) => {
             let names = fold_names(left.iter().map(|tensor| &tensor.name));
             finding.message += &format!("; the policy allows some of these, but not {names}");
         }
         Excuse::None => {}
     }
-    report.findings.push(finding);
+    (finding, None)
 }
 
 /// Whether a finding is a reason to prefer another save of the run. What a setting cures, or what lies in the data or

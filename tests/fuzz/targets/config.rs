@@ -14,5 +14,6 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let path = scratch::write(NAMES[usize::from(*choice) % NAMES.len()], text);
     if let Ok(given) = Given::read(&[path], &[]) {
         assert!(given.recipe_for(&[]).training);
+        assert!(given.other_recipes_for(&[]).iter().all(|recipe| recipe.training));
     }
 });

@@ -2,13 +2,14 @@
 
 mod allowance;
 mod file;
+mod found;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use ckpt_audit_sdk::{Severity, Value};
 
-use crate::{Audited, Catalogue, Finding, Skipped};
+use crate::{Audited, Catalogue, Finding, Request, Skipped};
 use allowance::Allowance;
 pub(crate) use allowance::Excuse;
 
@@ -26,8 +27,8 @@ pub struct Gate {
 
 #[derive(Clone, Debug, Default)]
 pub enum PolicyFile {
-    /// `audit.toml` in the working directory, if it is there. One in an audited folder would let a download excuse
-    /// itself.
+    /// `audit.toml` in the working directory, if it is there. Inside an audited folder it may only tighten the gate, so
+    /// that a download cannot excuse itself.
     #[default]
     Usual,
     Named(PathBuf),
@@ -45,6 +46,10 @@ pub(crate) struct Policy {
     severities: BTreeMap<(String, Severity), Severity>,
     options: BTreeMap<(String, String), Value>,
     allowances: Vec<Allowance>,
+    /// Whether it lies in an audited folder, so that its options count only where they find more than the defaults.
+    pub only_tightens: bool,
+    /// What it asked for in vain, because of that.
+    pub not_obeyed: Option<String>,
 }
 
 #[derive(Debug)]
@@ -54,13 +59,17 @@ struct Requirement {
 }
 
 impl Policy {
-    pub fn load(gate: &Gate, catalogue: &Catalogue) -> Result<Self, String> {
+    pub fn load(request: &Request, catalogue: &Catalogue) -> Result<Self, String> {
+        let gate = &request.gate;
         let path = match &gate.file {
             PolicyFile::Usual => Some(PathBuf::from(DEFAULT_FILE)).filter(|path| path.symlink_metadata().is_ok()),
             PolicyFile::Named(path) => Some(path.clone()),
             PolicyFile::None => None,
         };
         let mut policy = path.map_or_else(|| Ok(Self::default()), |path| file::read(&path, catalogue))?;
+        if matches!(gate.file, PolicyFile::Usual) && policy.path.is_some() && found::is_in_audited_folder(request) {
+            policy.keep_only_what_tightens(catalogue)?;
+        }
         policy.fail_on = gate.fail_on.or(policy.fail_on);
         for name in &gate.require {
             policy.require(name, catalogue).map_err(|cause| format!("--require: {cause}"))?;

@@ -1,6 +1,6 @@
 //! YAML, with anchors and merge keys. Scalars stay text: a setting's key says what type it has.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use saphyr_parser::{Event, Parser};
 
@@ -35,7 +35,15 @@ pub(super) fn parse(text: &str) -> Result<Node, Mistake> {
                 continue;
             }
             Event::SequenceEnd if let Some(Open { line, anchor, items }) = open.pop() => {
-                (Node::list(line, items), anchor)
+                let is_merged =
+                    open.last().is_some_and(|parent| parent.items.len() % 2 == 1 && is_merge(parent.items.last()));
+                // Of the mappings in `<<: [*a, *b]`, the first wins.
+                match is_merged {
+                    true => {
+                        (Node::section(line, items.into_iter().rev().flat_map(|item| item.children).collect()), anchor)
+                    }
+                    false => (Node::list(line, items), anchor),
+                }
             }
             Event::MappingEnd if let Some(Open { line, anchor, items }) = open.pop() => (mapping(line, items), anchor),
             _ => continue,
@@ -51,15 +59,23 @@ pub(super) fn parse(text: &str) -> Result<Node, Mistake> {
     Ok(root)
 }
 
+fn is_merge(key: Option<&Node>) -> bool {
+    key.is_some_and(|key| key.value.as_str() == Some("<<"))
+}
+
 fn mapping(line: usize, items: Vec<Node>) -> Node {
     let (mut merged, mut own) = (Vec::new(), Vec::new());
     let mut items = items.into_iter();
     while let (Some(key), Some(value)) = (items.next(), items.next()) {
-        match key.value.to_string() {
-            merge if merge == "<<" => merged.extend(value.children),
-            name => own.push((name, Node { line: key.line, ..value })),
+        match is_merge(Some(&key)) {
+            true => merged.extend(value.children),
+            false => own.push((key.value.to_string(), Node { line: key.line, ..value })),
         }
     }
-    merged.extend(own);
-    Node::section(line, merged)
+    // A merged key is replaced whole by a later one.
+    let mut seen: HashSet<_> = own.iter().map(|(key, _)| key.clone()).collect();
+    let mut children: Vec<_> = merged.into_iter().rev().filter(|(key, _)| seen.insert(key.clone())).collect();
+    children.reverse();
+    children.extend(own);
+    Node::section(line, children)
 }
