@@ -10,9 +10,11 @@ audit model --config train.sh --data train.jsonl
 # A requeued job carries on from the last healthy save, and stops if there are saves and none is healthy.
 resume=()
 if compgen -G 'out/checkpoint-*' > /dev/null; then
-    # Exit code 1 says only that some save is damaged.
-    audit out --config train.sh --data train.jsonl --format json > saves.json || [ $? = 1 ]
-    save=$(python3 -c 'import json; print(json.load(open("saves.json"))["timelines"][0]["resume_from"] or "")')
+    # A fault in one save fails the check, and is no reason to give up the others.
+    audit out --config train.sh --data train.jsonl --format json > saves.json || true
+    save=$(python3 -c 'import json
+runs = [run for run in json.load(open("saves.json"))["timelines"] if run["path"] == "out"]
+print(runs and runs[0]["resume_from"] or "")')
     [ -n "$save" ] || { echo "No save is healthy; see saves.json" >&2; exit 1; }
     resume=(--resume_from_checkpoint "$save")
 fi

@@ -82,13 +82,13 @@ fn other_files_are_named_as_unread_and_raise_no_alarm() {
     scratch
         .pth("m/a.pt", &dict([("w", tensor(&[2], &[1.0]))]))
         .write("m/train.bin", [7, 1, 9].repeat(99))
-        .write("m/model.onnx", "x");
+        .write("m/train.h5", "x");
     scratch
         .write("m/.git/broken.pth", "")
         .json("m")
         .finds(&[])
         .says("train.bin: it is in no known format")
-        .says("ONNX files are not read");
+        .says("HDF5 files are not read");
     scratch.run("m/train.bin").fails("not a checkpoint");
     scratch.write("only/model.gguf", "GGUF").run("only").fails("GGUF");
 }

@@ -32,6 +32,10 @@ fn infinity_is_left_alone_only_where_it_is_meant() {
         ("quant.min_val", &[], &[INF]),
         ("normaliser.count", &[1], &[5e7]),
         ("best_loss", &[], &[INF]),
+        ("psnr", &[], &[INF]),
+        ("val_metric.value", &[1], &[INF]),
+        ("diffusion.sqrt_recip_alphas_cumprod", &[4], &[1.0, 2.0, 3e7, INF]),
+        ("posterior_log_variance", &[4], &[-INF, -9.0, -8.0, -7.0]),
         ("bn.running_var", &[2], &[2e6]),
     ] {
         with(name, shape, values).finds(&[]);
@@ -41,6 +45,8 @@ fn infinity_is_left_alone_only_where_it_is_meant() {
         ("mask_decoder.weight", &[2, 2], &[0.0, -INF]),
         ("mask_token", &[4], &[0.1, -INF]),
         ("logit_scale", &[], &[f32::NAN]),
+        ("loss.pos_weight", &[2], &[INF]),
+        ("alphas_cumprod", &[4], &[1.0, f32::NAN, f32::NAN, f32::NAN]),
         ("bn.running_var", &[2], &[INF]),
     ] {
         with(name, shape, values).finds(&["error nan-scan/non-finite"]);

@@ -37,6 +37,17 @@ def test_the_slurm_job_resumes_only_from_a_healthy_save(project, trains_in):
     assert project.shell(SRUN).stdout.endswith("srun bash train.sh --resume_from_checkpoint out/checkpoint-2\n")
 
 
+def test_the_slurm_job_is_not_misled_by_what_else_the_saves_hold(project, trains_in):
+    trains_in("float32")
+    for step in [1, 2, 3]:
+        save(project, "healthy-run", step)
+    project.copy("checkpoints/healthy.pth", "out/checkpoint-1/predictions.pt")
+    project.copy("checkpoints/tiny-llama", "out/checkpoint-1/merged")
+    (project.path / "out/checkpoint-1/merged/model.gguf").write_text("GGUF")
+    (project.path / "out/checkpoint-4").mkdir()
+    assert project.shell(SRUN).stdout.endswith("srun bash train.sh --resume_from_checkpoint out/checkpoint-3\n")
+
+
 @pytest.mark.parametrize(("dtype", "code"), [("float32", 0), ("float16", 1)])
 def test_the_ci_job_fails_a_doomed_recipe_and_leaves_its_reports(project, root, trains_in, dtype, code):
     trains_in(dtype)

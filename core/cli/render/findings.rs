@@ -116,6 +116,7 @@ fn summary(report: &Report) -> String {
     let gap = if report.errors.is_empty() || tally(report).is_empty() { "" } else { ".  " };
     let ending = match tally(report).is_empty() {
         _ if !report.errors.is_empty() => "The check is incomplete",
+        true if report.skipped.iter().any(|skipped| skipped.rule == "read") => "No findings in what was read",
         true => "No findings",
         false => "",
     };

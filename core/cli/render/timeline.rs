@@ -1,5 +1,7 @@
 //! Which save to resume from.
 
+use std::collections::HashMap;
+
 use ckpt_audit_engine::{Finding, Health, Report, Save, Timeline};
 use ckpt_audit_sdk::Severity;
 use ckpt_audit_sdk::text::{grouped, list};
@@ -12,24 +14,26 @@ const LONGEST_STRETCH: usize = 3;
 
 /// Each finding, with the later saves of its run in which the same rule finds the same. Those are left out.
 pub fn folded(report: &Report) -> Vec<(&Finding, Vec<&Save>)> {
-    let mut shown: Vec<(&Finding, Vec<&Save>)> = Vec::new();
-    for finding in &report.findings {
-        let place =
-            report.timelines.iter().find_map(|run| Some((run, run.saves.iter().position(|it| it.holds(finding))?)));
-        let Some((run, at)) = place else {
-            shown.push((finding, Vec::new()));
-            continue;
-        };
-        let save = &run.saves[at];
-        let is_earlier = |(first, later): &&mut (&Finding, Vec<&Save>)| {
-            (&first.rule, first.severity) == (&finding.rule, finding.severity)
-                && run.saves[..at].iter().any(|it| it.holds(first))
-                && later.iter().all(|it| it.path != save.path)
-        };
-        match shown.iter_mut().find(is_earlier) {
-            Some((_, later)) => later.push(save),
-            None => shown.push((finding, Vec::new())),
+    let mut places = HashMap::new();
+    for (run, timeline) in report.timelines.iter().enumerate() {
+        for (at, save) in timeline.saves.iter().enumerate() {
+            places.extend(save.checkpoints.iter().map(|checkpoint| (checkpoint, (run, at, save))));
         }
+    }
+    let mut shown: Vec<(&Finding, Vec<&Save>)> = Vec::new();
+    // For each run, rule and severity: where it is shown, and the last save that this stands for.
+    let mut alike: HashMap<_, Vec<(usize, usize)>> = HashMap::new();
+    for finding in &report.findings {
+        if let Some(&(run, at, save)) = places.get(&finding.checkpoint) {
+            let firsts = alike.entry((run, &finding.rule, finding.severity.name())).or_default();
+            if let Some((first, last)) = firsts.iter_mut().find(|(_, last)| *last < at) {
+                shown[*first].1.push(save);
+                *last = at;
+                continue;
+            }
+            firsts.push((shown.len(), at));
+        }
+        shown.push((finding, Vec::new()));
     }
     shown
 }
@@ -49,7 +53,9 @@ pub fn also_in(later: &[&Save]) -> String {
 
 pub fn remark(save: &Save) -> String {
     let missing = (!save.missing.is_empty()).then(|| format!("no {}", list(&save.missing, 4)));
-    list(save.rules.iter().cloned().chain(missing), usize::MAX)
+    let others = save.parts[1..].iter().map(|part| part.rsplit('/').next().unwrap_or_default());
+    let with = (save.parts.len() > 1).then(|| format!("with {}", list(others, 3)));
+    list(with.into_iter().chain(save.rules.iter().cloned()).chain(missing), usize::MAX)
 }
 
 pub fn timeline(run: &Timeline, report: &Report) -> String {
@@ -63,7 +69,7 @@ pub fn timeline(run: &Timeline, report: &Report) -> String {
         };
         [cell(grouped(save.step)), cell(name(save)), cell(save.state.name()).fg(colour), cell(remark(save))]
     };
-    for stretch in run.saves.chunk_by(|a, b| a.state == b.state && remark(a) == remark(b)) {
+    for stretch in run.saves.chunk_by(|a, b| (a.state, &a.rules, &a.missing) == (b.state, &b.rules, &b.missing)) {
         match stretch {
             [first, between @ .., last] if stretch.len() > LONGEST_STRETCH => {
                 table.add_rows([row(first), ["", &format!("{} more", between.len()), "", ""].map(cell), row(last)])
@@ -77,7 +83,10 @@ pub fn timeline(run: &Timeline, report: &Report) -> String {
 pub fn advice(run: &Timeline, report: &Report) -> String {
     let find = |path: &Option<String>| run.saves.iter().find(|save| Some(&save.path) == path.as_ref());
     let Some(resume) = find(&run.resume_from) else {
-        let sound = run.saves.iter().rfind(|save| matches!(save.state, Health::Incomplete | Health::Suspect));
+        let sound = run
+            .saves
+            .iter()
+            .rfind(|save| save.state == Health::Suspect || save.state == Health::Incomplete && save.rules.is_empty());
         let way_on = sound.map_or("Start again from the initial weights, once the cause is fixed".to_owned(), |save| {
             format!("{} is the last with no error of its own", save.path)
         });
@@ -93,5 +102,11 @@ pub fn advice(run: &Timeline, report: &Report) -> String {
         rules if rules.is_empty() => rules,
         rules => format!(", after fixing {rules}"),
     };
-    format!("{}Resume from {}, the last healthy save{proviso}.", onset.unwrap_or_default(), resume.path)
+    let mut later = run.saves.iter().rev().take_while(|save| save.step > resume.step);
+    let lacking = |save: &&Save| save.state == Health::Incomplete && save.rules.is_empty() && !save.missing.is_empty();
+    let other = later
+        .find(lacking)
+        .map(|save| format!(" {} is later and undamaged, but has no {}.", name(save), list(&save.missing, 4)));
+    let (onset, other) = (onset.unwrap_or_default(), other.unwrap_or_default());
+    format!("{onset}Resume from {}, the last healthy save{proviso}.{other}", resume.path)
 }

@@ -12,7 +12,7 @@ pub(crate) fn take(input: &mut Input) -> Vec<Opened> {
     let is_lone_file = input.units.len() == 1 && input.path.is_file() && !input.path.ends_with(MANIFEST);
     let mut folders: Vec<PathBuf> = Vec::new();
     input.units.retain(|unit| {
-        let is_captured = !is_lone_file && unit.folder.join(MANIFEST).is_file();
+        let is_captured = !is_lone_file && unit.folder.join(MANIFEST).symlink_metadata().is_ok();
         folders.extend((is_captured && !folders.contains(&unit.folder)).then(|| unit.folder.clone()));
         !is_captured
     });
@@ -26,5 +26,7 @@ pub(crate) fn take(input: &mut Input) -> Vec<Opened> {
 /// The step's batch as a data file, if it had token ids and labels.
 pub(crate) fn rows_of(opened: &Opened) -> Option<PathBuf> {
     let manifest = captured::manifest(&opened.files)?;
-    Some(opened.folder.join(ROWS)).filter(|path| captured::lists(&manifest.metadata, ROWS) && path.exists())
+    let is_damaged = opened.files.iter().any(|file| file.name() == ROWS);
+    Some(opened.folder.join(ROWS))
+        .filter(|path| captured::lists(&manifest.metadata, ROWS) && path.exists() && !is_damaged)
 }

@@ -5,6 +5,7 @@ use serde::{Serialize, Serializer};
 
 use crate::Timeline;
 use crate::figures::Figures;
+use crate::timeline::Contents;
 
 pub const SCHEMA: u32 = 1;
 
@@ -138,6 +139,8 @@ pub struct Audited {
     /// Whether it was checked with no error.
     #[serde(skip)]
     pub(crate) is_whole: bool,
+    #[serde(skip)]
+    pub(crate) contents: Contents,
 }
 
 impl Audited {

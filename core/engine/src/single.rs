@@ -6,13 +6,13 @@ use ckpt_audit_sdk::text::list;
 
 use crate::Skipped;
 use crate::discover::discover;
-use crate::load::{Opened, open};
+use crate::load::{Opened, open_readable};
 
 /// The one checkpoint at `path`, and what was left unread there. A run's folder that holds a model of its own means
 /// that model.
 pub(crate) fn the_checkpoint(path: &Path) -> Result<(Opened, Vec<Skipped>), String> {
     let mut input = discover(&[path.to_owned()]).remove(0);
-    let all = open(&mut input);
+    let all = open_readable(&mut input);
     if !input.errors.is_empty() {
         return Err(input.errors.join("; "));
     }

@@ -10,6 +10,7 @@ use ckpt_audit_sdk::abi::Tables;
 use ckpt_audit_sdk::{Origin, Row};
 
 use crate::load::Scanned;
+use crate::timeline::Contents;
 use crate::{Audited, Json, Progress, RecipeEntry};
 
 /// One checkpoint, scanned, with its base and its recipe.
@@ -17,7 +18,7 @@ pub(crate) struct Subject {
     pub label: PathBuf,
     pub scanned: Scanned,
     pub base: Option<Rc<Base>>,
-    /// Where its tokenizer is looked for.
+    /// Where its tokenizer is looked for, beginning with its own folder.
     pub folders: Vec<PathBuf>,
     pub data: Option<Dataset>,
     pub tables: Tables,
@@ -52,6 +53,7 @@ impl Subject {
             bytes: own_files().map(|file| file.size).sum(),
             base: self.base.as_ref().map(|base| base.path.display().to_string()),
             recipe: recipe.collect(),
+            contents: Contents::of(&self.tables, &self.folders[0]),
             ..Audited::default()
         }
     }

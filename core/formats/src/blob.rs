@@ -28,8 +28,19 @@ pub struct OpenFile {
 impl OpenFile {
     pub fn open(path: &Path) -> io::Result<Self> {
         // Opening a named pipe would wait for a writer.
-        if !path.metadata()?.is_file() {
-            return Err(io::Error::other("it is not a regular file; save it to disk first"));
+        let refusal = match path.metadata() {
+            Ok(metadata) if metadata.is_file() => None,
+            Ok(metadata) if metadata.is_dir() => {
+                Some("it is a folder, and not a regular file; put the file in its place")
+            }
+            Ok(_) => Some("it is not a regular file; save it to disk first"),
+            Err(error) if error.kind() == io::ErrorKind::NotFound && path.is_symlink() => {
+                Some("it links to a file that is gone; download or copy it again")
+            }
+            Err(error) => return Err(error),
+        };
+        if let Some(refusal) = refusal {
+            return Err(io::Error::other(refusal));
         }
         let file = File::open(path)?;
         let metadata = file.metadata()?;

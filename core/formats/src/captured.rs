@@ -5,7 +5,7 @@ use std::path::Path;
 
 use ckpt_audit_sdk::{Observation, Observed, Role, Value};
 
-use crate::{Checkpoint, Fault, json, roles};
+use crate::{Checkpoint, Fault, json, roles, side};
 
 pub const MANIFEST: &str = "captured-step.json";
 pub const WEIGHTS: &str = "weights.safetensors";
@@ -13,6 +13,7 @@ pub const GRADIENTS: &str = "gradients.safetensors";
 pub const OPTIMIZER: &str = "optimizer.safetensors";
 pub const UPDATED: &str = "updated.safetensors";
 pub const ROWS: &str = "rows.jsonl";
+const BATCH: &str = "batch.safetensors";
 const FROZEN: &str = "frozen.safetensors";
 const CONFIGS: [&str; 2] = ["config.json", "adapter_config.json"];
 
@@ -32,12 +33,13 @@ pub fn open(folder: &Path) -> Vec<Checkpoint> {
     }
     let groups = prepare(&mut manifest.metadata);
     let mut files = Vec::new();
-    for name in [WEIGHTS, FROZEN, GRADIENTS, OPTIMIZER, UPDATED, ROWS].into_iter().chain(CONFIGS) {
+    for name in [WEIGHTS, FROZEN, GRADIENTS, OPTIMIZER, UPDATED, BATCH, ROWS].into_iter().chain(CONFIGS) {
         let path = folder.join(name);
         match name {
             _ if !lists(&manifest.metadata, name) => {}
-            _ if !path.exists() => manifest.observe(missing(name)),
-            UPDATED | ROWS => {}
+            _ if path.symlink_metadata().is_err() => manifest.observe(missing(name)),
+            UPDATED | BATCH => files.extend(damage_of(crate::open(&path))),
+            ROWS => files.extend(damage_of(side::verify(&path))),
             _ if CONFIGS.contains(&name) => files.push(json::open(&path)),
             OPTIMIZER => files.push(with_groups(crate::open(&path), &groups)),
             _ => files.push(with_roles(crate::open(&path), name)),
@@ -67,6 +69,12 @@ fn refusal(manifest: &Value) -> Option<Fault> {
         (Some(FORMAT), Some(1..), Some(key)) => Fault::malformed(format!("it has no list of {key}")),
         _ => Fault::malformed("it lacks the format and version of a captured step"),
     })
+}
+
+/// No rule reads this file's contents, so only its damage is passed on.
+fn damage_of(mut file: Checkpoint) -> Option<Checkpoint> {
+    file.forget_contents();
+    Some(file).filter(Checkpoint::is_damaged)
 }
 
 fn missing(name: &str) -> Observation {

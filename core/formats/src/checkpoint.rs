@@ -19,6 +19,8 @@ pub enum Format {
     Npz,
     Zero,
     Distributed,
+    /// No file, but the folder of a save whose weights are not in it.
+    Weightless,
 }
 
 impl Format {
@@ -34,6 +36,7 @@ impl Format {
             Self::Npz => "npz",
             Self::Zero => "deepspeed-zero",
             Self::Distributed => "pytorch-distributed",
+            Self::Weightless => "save-without-weights",
         }
     }
 
@@ -68,7 +71,16 @@ impl Checkpoint {
         let mut checkpoint = Self { path: path.to_owned(), ..Self::default() };
         let outcome = OpenFile::open(path).map_err(Fault::from).and_then(|file| {
             (checkpoint.size, checkpoint.modified) = (file.size, file.modified);
-            read(&file, &mut checkpoint)
+            let outcome = read(&file, &mut checkpoint);
+            // What was read of a file as it changed, damage included, is true of neither version.
+            match checkpoint.reopen() {
+                Ok(_) => outcome,
+                Err(changed) => {
+                    checkpoint.forget_contents();
+                    checkpoint.observations.clear();
+                    Err(changed.into())
+                }
+            }
         });
         if let Err(fault) = outcome {
             checkpoint.observe(fault);
@@ -76,7 +88,14 @@ impl Checkpoint {
         checkpoint
     }
 
-    pub(crate) fn of_folder(folder: &Path, format: Format) -> Self {
+    /// Stands for a file that is not read, because another program has yet to finish it.
+    pub fn being_written(path: &Path) -> Self {
+        let mut checkpoint = Self { path: path.to_owned(), ..Self::default() };
+        checkpoint.observe(Fault::Refused("it is being written; wait for its writer to finish, then run again".into()));
+        checkpoint
+    }
+
+    pub fn of_folder(folder: &Path, format: Format) -> Self {
         let path = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
         Self { path: path.to_owned(), format, ..Self::default() }
     }

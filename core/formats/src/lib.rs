@@ -25,9 +25,11 @@ mod roles;
 mod safetensors;
 pub mod shards;
 pub mod shell;
+pub mod side;
 mod sniff;
 pub mod text;
 mod torch;
+mod training_log;
 mod widen;
 mod zip;
 
@@ -40,7 +42,7 @@ pub use parts::Part;
 pub use quantized::pair_codes_and_scales;
 pub use ranks::{RankSet, Stack};
 pub use roles::{SavedOptimizer, saved_optimizers};
-pub use sniff::weights_in;
+pub use sniff::{Weights, weights_in};
 pub use widen::{byte_value, for_each_value, widen};
 
 use std::path::Path;

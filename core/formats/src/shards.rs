@@ -1,6 +1,6 @@
 //! Sharded Hugging Face checkpoints: an index, and files named `model-00001-of-00003.safetensors`.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Component, Path};
 
 use ckpt_audit_sdk::text::{count, fold_names};
@@ -67,6 +67,7 @@ pub fn named_by(index: &Checkpoint) -> Vec<String> {
 pub fn compare_with_index(index: &mut Checkpoint, shards: &[Checkpoint]) {
     let mut seen: Vec<Observation> = Vec::new();
     let promised = promises(index);
+    let by_path: HashMap<_, _> = shards.iter().map(|shard| (&shard.path, shard)).collect();
     if promised.is_empty() && !index.is_damaged() {
         seen.push(Fault::malformed("it has no weight_map").into());
     }
@@ -78,8 +79,7 @@ pub fn compare_with_index(index: &mut Checkpoint, shards: &[Checkpoint]) {
                 continue;
             }
         };
-        let path = index.path.with_file_name(name);
-        match shards.iter().find(|shard| shard.path == path) {
+        match by_path.get(&index.path.with_file_name(name)) {
             None => seen.push(missing(name, tensors.len() as u64)),
             Some(shard) if shard.is_damaged() => {}
             Some(shard) => {

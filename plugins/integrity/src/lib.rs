@@ -4,6 +4,7 @@
 
 mod checksum;
 mod config_mismatch;
+mod incomplete_save;
 mod malformed;
 mod missing_shard;
 mod model;
@@ -13,6 +14,8 @@ mod placeholder_tensor;
 mod tied_weights;
 mod truncated;
 mod unsafe_pickle;
+mod zero_runs;
+mod zeroed;
 
 use ckpt_audit_sdk::{Plugin, Report, Result, Rule, Run};
 
@@ -27,7 +30,9 @@ impl Plugin for Integrity {
         malformed::RULE,
         not_a_checkpoint::RULE,
         checksum::RULE,
+        zeroed::RULE,
         missing_shard::RULE,
+        incomplete_save::RULE,
         no_tensors::RULE,
         unsafe_pickle::RULE,
         placeholder_tensor::RULE,
@@ -41,7 +46,9 @@ impl Plugin for Integrity {
             malformed::check,
             not_a_checkpoint::check,
             checksum::check,
+            zeroed::check,
             missing_shard::check,
+            incomplete_save::check,
             no_tensors::check,
             unsafe_pickle::check,
             placeholder_tensor::check,

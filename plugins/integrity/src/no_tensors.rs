@@ -1,5 +1,7 @@
 use ckpt_audit_sdk::{File, Finding, Origin, Report, Result, Rule, Run};
 
+use crate::incomplete_save::is_weightless;
+
 pub const RULE: Rule = Rule::new(
     "no-tensors",
     "The whole input holds no tensor",
@@ -19,6 +21,8 @@ pub fn check(run: &Run, report: &mut Report) -> Result<()> {
         report.inapplicable(&RULE, "a captured step leaves out frozen weights");
     } else if files.clone().any(File::is_damaged) {
         report.inapplicable(&RULE, "the files could not be read");
+    } else if files.clone().any(is_weightless) {
+        report.inapplicable(&RULE, "the save is incomplete");
     } else if let Some(file) = files.next() {
         let fix = "check what the script saves: its state dict, or a filter on it, was empty";
         report.add(Finding::error(&RULE, "the checkpoint holds no tensor").fix(fix).file(file));

@@ -4,9 +4,9 @@ use ckpt_audit_sdk::{Finding, Observed, Report, Result, Rule, Run};
 pub const RULE: Rule = Rule::new(
     "truncated",
     "A file is empty or cut short",
-    "A save or a download stopped partway: the disk was full, the job was killed, or the file is still being \
-     written. The finding gives a lower bound on what is missing, where the file's own header shows it.\n\n\
-     This is an error.\n\n\
+    "A save or a download stopped partway: the disk was full, or the job was killed. The finding gives a lower \
+     bound on what is missing, where the file's own header shows it. Configs and tokenizers are checked too.\n\n\
+     This is an error. In a folder, a file that is seen to be still growing or open is left unread instead.\n\n\
      Copy or download it again, or use the previous checkpoint. To keep it from happening, save under a temporary \
      name and rename the file afterwards.",
 );

@@ -225,6 +225,7 @@ impl Step<'_> {
             fold_names(ruined.iter().map(|weight| &weight.name)),
         );
         let folder = self.file.path.strip_suffix(self.file.name()).filter(|folder| !folder.is_empty()).unwrap_or(".");
+        let folder = shlex::try_quote(folder).unwrap_or("STEP".into());
         let finding = found(Severity::Error, "optimizer", &first.name, "the optimizer's step", cause);
         Some(
             finding

@@ -9,7 +9,7 @@ pub const RULE: Rule = Rule::new(
     "Trained weights stay far below 1e6: t5-small, which is known for large ones, peaks at 792. A larger value \
      means that training diverged, that the tensor was allocated and never initialised, or that a bit flipped.\n\n\
      A weight or master copy whose magnitude is above `limit` is a warning. Running statistics of any size, \
-     counters, and masks that hold a very negative number are healthy.\n\n\
+     counters, metrics, noise schedules, and masks that hold a very negative number are healthy.\n\n\
      Go back to an earlier checkpoint. If the layer is new, initialise it before saving.",
 )
 .options(&[&LIMIT])
@@ -26,7 +26,8 @@ pub fn check(run: &Run, report: &mut Report) -> Result<()> {
     }
     let limit = run.option(&RULE, &LIMIT);
     let huge: Vec<_> = (weights.into_iter())
-        .filter(|tensor| peak(tensor) > limit && !meant::is_record(tensor))
+        .filter(|tensor| peak(tensor) > limit && !meant::is_record(tensor) && !meant::is_metric(tensor))
+        .filter(|tensor| tensor.stats.is_some_and(|stats| !meant::is_noise_schedule(tensor, &stats)))
         .filter(|tensor| tensor.stats.is_some_and(|stats| !meant::is_finite_mask(tensor, &stats)))
         .collect();
     if let Some(largest) = huge.iter().map(|tensor| peak(tensor)).reduce(f64::max) {

@@ -2,6 +2,31 @@
 
 use ckpt_audit_sdk::{Dtype, Role, Stats, Tensor};
 
+const METRICS: &[&str] = &[
+    "loss",
+    "metric",
+    "metrics",
+    "score",
+    "error",
+    "psnr",
+    "ssim",
+    "fid",
+    "wer",
+    "cer",
+    "bleu",
+    "mse",
+    "rmse",
+    "mae",
+    "auc",
+    "acc",
+    "accuracy",
+    "ppl",
+    "perplexity",
+];
+/// Words in the names of the tables that diffusion models compute from their betas.
+const SCHEDULES: &[&str] =
+    &["alphas", "betas", "sigmas", "cumprod", "posterior", "snr", "snrs", "logsnr", "lvlb", "lambdas", "schedule"];
+
 fn last_word(tensor: &Tensor) -> &str {
     tensor.key().rsplit('.').next().unwrap_or_default()
 }
@@ -35,4 +60,22 @@ pub fn is_record(tensor: &Tensor) -> bool {
 pub fn is_unused_tracker(tensor: &Tensor, stats: &Stats) -> bool {
     let is_named = last_word(tensor).split('_').any(|part| matches!(part, "min" | "max" | "best"));
     stats.nan == 0 && is_named && tensor.position.is_none() && (stats.finite == 0 || tensor.role == Role::Buffer)
+}
+
+/// A measure of the model that is saved with it. Some begin or end at infinity, as PSNR does for a perfect image.
+pub fn is_metric(tensor: &Tensor) -> bool {
+    let (name, word) = (tensor.name.to_ascii_lowercase(), last_word(tensor).to_ascii_lowercase());
+    let is_learned =
+        ["weight", "bias", "scale", "logvar", "log_var", "running_"].iter().any(|part| word.contains(part));
+    let is_named = word.split('_').any(|part| METRICS.contains(&part))
+        || name.split(['.', '/', '_']).any(|part| matches!(part, "metric" | "metrics"));
+    is_named && !is_learned && tensor.shape.len() < 2 && tensor.position.is_none() && tensor.role != Role::Gradient
+}
+
+/// A noise schedule that ends in pure noise, or begins with none, divides by zero at that end.
+pub fn is_noise_schedule(tensor: &Tensor, stats: &Stats) -> bool {
+    let word = last_word(tensor);
+    let is_named = word.split('_').any(|part| SCHEDULES.contains(&part)) || word.ends_with("loss_weight");
+    let is_table = tensor.shape.iter().filter(|&&size| size > 1).count() == 1 && tensor.position.is_none();
+    is_named && is_table && stats.finite > stats.non_finite() && stats.non_finite() <= (tensor.numel() / 20).max(2)
 }

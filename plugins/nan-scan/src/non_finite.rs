@@ -11,9 +11,9 @@ pub const RULE: Rule = Rule::new(
     "One NaN in a weight reaches every output in a forward pass, and every weight in the backward pass. One in a \
      moment reaches its weight at the next step. Training cannot recover from either, so this is an error. In a \
      checkpoint of rank files, the finding also names the ranks that hold the values.\n\n\
-     Infinity that is meant is left alone: minus infinity in a mask, and either sign in an observer's or a metric's \
-     running minimum, maximum or best value. NaN in a saved loss or metric is a note. Packed 4-bit weights are not \
-     read as floats.\n\n\
+     Infinity that is meant is left alone: minus infinity in a mask, either sign in a metric or in an observer's \
+     running minimum or maximum, and the ends of a noise schedule. NaN in a saved loss or metric is a note. Packed \
+     4-bit weights are not read as floats.\n\n\
      Go back to the last checkpoint that passes. This is the damage and not its cause: look at the findings listed \
      before it, and give the recipe with --config to let more rules run.",
 )
@@ -28,7 +28,11 @@ pub fn check(run: &Run, report: &mut Report) -> Result<()> {
         return Ok(());
     }
     let is_damaged = |tensor: &&Tensor| {
-        let is_meant = |stats: &Stats| meant::is_mask(tensor, stats) || meant::is_unused_tracker(tensor, stats);
+        let is_meant = |stats: &Stats| {
+            meant::is_mask(tensor, stats)
+                || meant::is_unused_tracker(tensor, stats)
+                || meant::is_noise_schedule(tensor, stats)
+        };
         match tensor.stats {
             Some(stats) => stats.non_finite() > 0 && !is_meant(&stats),
             // With a rank lost, there is too little to tell a mask by.
@@ -39,7 +43,7 @@ pub fn check(run: &Run, report: &mut Report) -> Result<()> {
         .tensors()
         .iter()
         .filter(is_damaged)
-        .partition(|tensor| tensor.role == Role::Other && tensor.position.is_none());
+        .partition(|tensor| tensor.role == Role::Other && tensor.position.is_none() || meant::is_metric(tensor));
     for origin in Origin::ALL {
         let damaged: Vec<_> = state.iter().copied().filter(|tensor| tensor.origin == *origin).collect();
         if !damaged.is_empty() {

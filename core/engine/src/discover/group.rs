@@ -1,12 +1,12 @@
 //! Groups the files of one folder into checkpoints.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
 use ckpt_audit_formats::shards::{self, ShardName, is_index_name};
 use ckpt_audit_formats::{RankSet, Stack, json};
 
-use super::names::{COMPANION_STEMS, MODEL_STEMS, extension, has_stem, name};
+use super::names::{COMPANION_STEMS, MODEL_STEMS, extension, has_stem, is_byproduct, name, state_kind};
 use super::{Candidate, Expectation, Unit};
 
 /// What Megatron and Lightning save inside a distributed checkpoint's folder, beside its chunks.
@@ -35,7 +35,7 @@ pub(super) fn group(
         has_stem(&file.path, COMPANION_STEMS).is_some()
             || !rank_sets.is_empty() && BESIDE_CHUNKS.contains(&name(&file.path).as_str())
     };
-    let (companions, mut weights): (Vec<_>, Vec<_>) = files.into_iter().partition(is_companion);
+    let (mut companions, mut weights): (Vec<_>, Vec<_>) = files.into_iter().partition(is_companion);
 
     let mut units = Vec::new();
     for index in indexes {
@@ -60,16 +60,24 @@ pub(super) fn group(
         units[place].files.push(file);
     }
 
+    give_numbered_state(&mut units, &mut companions);
+
     let preference = |unit: &Unit| {
-        (has_stem(&unit.label, MODEL_STEMS).unwrap_or(usize::MAX), !name(&unit.label).contains("safetensors"))
+        (
+            has_stem(&unit.label, MODEL_STEMS).unwrap_or(usize::MAX),
+            is_byproduct(&unit.label),
+            !name(&unit.label).contains("safetensors"),
+        )
     };
-    units.sort_by_key(preference);
+    units.sort_by_cached_key(preference);
     // Beside several models with names of their own, nothing says whose state it is.
-    let has_owner = units.len() == 1 && rank_sets.is_empty()
+    let models = units.iter().filter(|unit| !is_byproduct(&unit.label)).count();
+    let has_owner = models == 1 && rank_sets.is_empty()
         || units.first().is_some_and(|first| has_stem(&first.label, MODEL_STEMS).is_some());
+    let has_log = sidecar(folder, "trainer_state.json", Expectation::Checkpoint).is_some();
     if !has_owner && !rank_sets.is_empty() {
         units.insert(0, unit(if folder.as_os_str().is_empty() { Path::new(".") } else { folder }));
-    } else if !has_owner && (!companions.is_empty() || is_whole_folder && folder.join("trainer_state.json").is_file()) {
+    } else if !has_owner && (!companions.is_empty() || is_whole_folder && has_log) {
         units.insert(0, unit(companions.first().map_or(folder, |first| &first.path)));
     }
     let count = units.len();
@@ -99,6 +107,30 @@ pub(super) fn group(
     units
 }
 
+/// `optimizer_3.pt` goes with `model_3.pt`, as a loop numbers its saves and accelerate its models.
+fn give_numbered_state(units: &mut Vec<Unit>, companions: &mut Vec<Candidate>) {
+    let number = |path: &Path| {
+        let stem = path.file_stem()?.to_str()?;
+        stem[stem.trim_end_matches(|c: char| c.is_ascii_digit()).len()..].parse::<u64>().ok()
+    };
+    let mut owners: HashMap<u64, Vec<usize>> = HashMap::new();
+    for (place, unit) in units.iter().enumerate().filter(|(_, unit)| ShardName::parse(&name(&unit.label)).is_none()) {
+        number(&unit.label).into_iter().for_each(|number| owners.entry(number).or_default().push(place));
+    }
+    for file in std::mem::take(companions) {
+        let is_by_model = matches!(state_kind(&file.path), Some("optimizer" | "scheduler" | "scaler"));
+        match number(&file.path).filter(|_| is_by_model).and_then(|number| owners.get(&number)).map(Vec::as_slice) {
+            Some(&[only]) => units[only].files.push(file),
+            Some(_) => {
+                let (label, folder) = (file.path.clone(), units[0].folder.clone());
+                units.push(Unit { label, folder, files: vec![file], ..Unit::default() });
+            }
+            None => companions.push(file),
+        }
+    }
+}
+
+/// Whatever has the name, so that a broken link or a folder in the file's place is noticed.
 fn sidecar(folder: &Path, name: &str, expectation: Expectation) -> Option<Candidate> {
-    Some(Candidate { path: folder.join(name), expectation }).filter(|file| file.path.is_file())
+    Some(Candidate { path: folder.join(name), expectation }).filter(|file| file.path.symlink_metadata().is_ok())
 }

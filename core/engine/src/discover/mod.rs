@@ -1,17 +1,23 @@
 //! Sorts the files under some paths into checkpoints, by their names.
 
+mod exports;
 mod group;
 mod names;
 mod walk;
 
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use ckpt_audit_formats::shards::is_index_name;
-use ckpt_audit_formats::{Checkpoint, RankSet};
+use ckpt_audit_formats::{Checkpoint, RankSet, side};
 
+pub(crate) use exports::Unread;
 use group::{group, take_rank_sets};
-pub(crate) use names::is_save_folder;
-use names::{TEXT_EXTENSIONS, expectation_of, extension, name};
+use names::{TEXT_EXTENSIONS, expectation_of, extension};
+pub(crate) use names::{
+    is_byproduct, is_named_as_weights, is_result, is_save_folder, is_written_by_saving, name, natural_order,
+    state_kind, words,
+};
 use walk::walk;
 
 /// One checkpoint: a model's weights, with the state and settings saved beside them.
@@ -49,27 +55,31 @@ pub(crate) enum Expectation {
 pub(crate) struct Input {
     pub path: PathBuf,
     pub units: Vec<Unit>,
-    /// Weights that are not read, each with the reason.
+    /// Configs, tokenizers and the like, whether or not a unit has them.
+    pub side_files: Vec<PathBuf>,
+    /// The folder that was given, and those under it that are named as saves.
+    pub folders: Vec<PathBuf>,
+    pub unread: Vec<Unread>,
+    /// All that is not read, each with the reason.
     pub passed_over: Vec<String>,
     pub errors: Vec<String>,
 }
 
 pub(crate) fn discover(paths: &[PathBuf]) -> Vec<Input> {
     let mut inputs: Vec<(Input, Vec<PathBuf>)> = Vec::new();
+    let (mut seen, mut by_folder) = (HashSet::new(), HashMap::new());
     for path in paths {
         let mut input = Input { path: path.clone(), ..Input::default() };
         match path.metadata() {
             Err(error) => input.errors.push(format!("{}: {error}; check the path", path.display())),
             Ok(metadata) if metadata.is_dir() => walk(&mut input),
+            Ok(_) if !seen.insert(path) => continue,
             Ok(_) => {
-                match inputs
-                    .iter_mut()
-                    .find(|(_, named)| named.first().is_some_and(|first| first.parent() == path.parent()))
-                {
-                    Some((_, named)) if named.contains(path) => {}
-                    Some((_, named)) => named.push(path.clone()),
-                    None => inputs.push((input, vec![path.clone()])),
+                let place = *by_folder.entry(path.parent()).or_insert(inputs.len());
+                if place == inputs.len() {
+                    inputs.push((input, Vec::new()));
                 }
+                inputs[place].1.push(path.clone());
                 continue;
             }
         }
@@ -86,6 +96,8 @@ pub(crate) fn discover(paths: &[PathBuf]) -> Vec<Input> {
             Candidate { path: path.clone(), expectation: expectation.unwrap_or(Expectation::Named) }
         };
         let mut candidates = named.iter().filter(|path| !is_sidecar(path)).map(candidate).collect();
+        input.side_files =
+            named.iter().filter(|path| is_sidecar(path) && side::is_side_file(&name(path))).cloned().collect();
         let folder = named[0].parent().unwrap_or(Path::new(""));
         let rank_sets = take_rank_sets(folder, &mut candidates, false);
         input.units = group(folder, candidates, rank_sets, false);

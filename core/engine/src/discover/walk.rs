@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use ckpt_audit_formats::{RankSet, Stack, foreign_format, weights_in};
+use ckpt_audit_formats::{RankSet, Stack, Weights, foreign_format, side, weights_in};
 use ckpt_audit_sdk::text::list;
 use walkdir::{DirEntry, WalkDir};
 
 use super::group::{group, take_rank_sets};
-use super::names::{COMPANION_STEMS, expectation_of, extension, has_stem, is_loose_array, name, natural_order};
-use super::{Candidate, Expectation, Input};
+use super::names::{
+    COMPANION_STEMS, expectation_of, extension, has_stem, is_loose_array, is_named_as_weights, is_save_folder, name,
+    natural_order,
+};
+use super::{Candidate, Expectation, Input, Unread};
 
 /// Files that a dataset has by the million, and that are not worth opening to see whether they are weights.
 const PLAIN_EXTENSIONS: &[&str] = &[
@@ -36,29 +39,40 @@ fn folder_at<'a>(folders: &'a mut Folders, path: &Path) -> &'a mut Folder {
 
 pub(super) fn walk(input: &mut Input) {
     let mut folders = Folders::new();
+    input.folders.push(input.path.components().as_path().to_owned());
     // The Hugging Face cache links each file of a snapshot to a blob.
-    let walk =
-        WalkDir::new(&input.path).follow_links(true).sort_by_key(|entry| natural_order(entry.path())).into_iter();
-    let is_hidden = |path: &Path| name(path).starts_with('.') && name(path) != ".metadata";
-    let is_wanted = |entry: &DirEntry| match entry.file_type().is_dir() {
-        true => !name(entry.path()).starts_with('.') && !entry.path().join("pyvenv.cfg").exists(),
-        false => !is_hidden(entry.path()),
-    };
-    for entry in walk.filter_entry(|entry| entry.depth() == 0 || is_wanted(entry)) {
-        match entry {
-            Ok(entry) if entry.file_type().is_dir() => {}
-            Ok(entry) => match (expectation_of(entry.path()), entry.into_path()) {
-                (Some(expectation), path) => {
-                    let folder = folder_at(&mut folders, path.parent().unwrap_or(Path::new("")));
-                    folder.candidates.push(Candidate { path, expectation });
+    let walk = WalkDir::new(&input.path).min_depth(1).follow_links(true).sort_by_file_name().into_iter();
+    for entry in walk.filter_entry(is_wanted) {
+        let path = match entry {
+            Ok(entry) if entry.file_type().is_dir() && !stands_for_a_file(entry.path()) => {
+                input.folders.extend(Some(entry.into_path()).filter(|folder| is_save_folder(folder)));
+                continue;
+            }
+            Ok(entry) => entry.into_path(),
+            Err(error) if error.loop_ancestor().is_some() => continue,
+            Err(error) => match error.path().filter(|path| path.is_symlink() && !path.exists()) {
+                Some(broken) if is_hidden(broken) => continue,
+                Some(broken) => broken.to_owned(),
+                None => {
+                    let cause = error.io_error().map_or(error.to_string(), ToString::to_string);
+                    input.errors.push(format!("{}: {cause}", error.path().unwrap_or(&input.path).display()));
+                    continue;
                 }
-                (None, path) => input.passed_over.extend(other_weights(&path)),
             },
-            Err(error) => input.errors.extend(explain(&error, &input.path)),
+        };
+        match sort(&path) {
+            Sorted::Candidate(expectation) => {
+                let folder = folder_at(&mut folders, path.parent().unwrap_or(Path::new("")));
+                folder.candidates.push(Candidate { path, expectation });
+            }
+            Sorted::Foreign(format) => input.unread.push(Unread::foreign(path, format)),
+            Sorted::Side => input.side_files.push(path),
+            Sorted::Other => {}
         }
     }
 
     for Folder { path, candidates, rank_sets } in folders.values_mut() {
+        candidates.sort_by_cached_key(|file| natural_order(&file.path));
         *rank_sets = take_rank_sets(path, candidates, true);
         // Other programs call a file `.metadata` too.
         rank_sets.retain(|set| set.files.iter().any(|file| name(file) != ".metadata" || Stack::is_index(file)));
@@ -107,23 +121,48 @@ fn adopt_rank_sets(folders: &mut Folders, root: &Path) {
     }
 }
 
-/// Names a file that is no candidate, if its name or its content says that it holds weights.
-fn other_weights(path: &Path) -> Option<String> {
-    let by_content = || weights_in(Some(path).filter(|path| !PLAIN_EXTENSIONS.contains(&extension(path).as_str()))?);
-    Some(match by_content().or(foreign_format(path).map(|format| (format, false)))? {
-        (format, false) => format!("{}: {format} files are not read", path.display()),
-        (format, true) => format!("{}: it is a {format} file under another name; name it to check it", path.display()),
-    })
+fn is_hidden(path: &Path) -> bool {
+    name(path).starts_with('.') && name(path) != ".metadata"
 }
 
-fn explain(error: &walkdir::Error, root: &Path) -> Option<String> {
-    let path = error.path().unwrap_or(root);
-    if error.loop_ancestor().is_some() {
-        None
-    } else if path.is_symlink() && !path.exists() {
-        let broken = format!("{}: it links to a file that is gone; download or copy it again", path.display());
-        (expectation_of(path) == Some(Expectation::Checkpoint)).then_some(broken)
-    } else {
-        Some(format!("{}: {}", path.display(), error.io_error().map_or(error.to_string(), ToString::to_string)))
+fn is_wanted(entry: &DirEntry) -> bool {
+    let (path, name) = (entry.path(), name(entry.path()));
+    let is_cache_blobs = || name == "blobs" && path.with_file_name("snapshots").is_dir();
+    match entry.file_type().is_dir() {
+        true => !name.starts_with('.') && !path.join("pyvenv.cfg").exists() && !is_cache_blobs(),
+        false => !is_hidden(path),
+    }
+}
+
+/// Mounting a file that does not exist leaves a folder. A full one, such as `last.ckpt/`, may be a save of many files.
+fn stands_for_a_file(folder: &Path) -> bool {
+    let is_empty = || folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+    side::is_side_file(&name(folder)) || expectation_of(folder) == Some(Expectation::Checkpoint) && is_empty()
+}
+
+enum Sorted {
+    Candidate(Expectation),
+    Foreign(&'static str),
+    Side,
+    Other,
+}
+
+fn sort(path: &Path) -> Sorted {
+    let expectation = expectation_of(path);
+    match expectation {
+        Some(Expectation::Checkpoint) => return Sorted::Candidate(Expectation::Checkpoint),
+        _ if side::is_side_file(&name(path)) => return Sorted::Side,
+        _ if PLAIN_EXTENSIONS.contains(&extension(path).as_str()) => return Sorted::Other,
+        _ => {}
+    }
+    match (weights_in(path), foreign_format(path)) {
+        (Ok(Some(Weights::Readable)), _) => Sorted::Candidate(expectation.unwrap_or(Expectation::Checkpoint)),
+        (Ok(Some(Weights::Foreign(format))), _) | (_, Some(format)) => Sorted::Foreign(format),
+        // What cannot be opened cannot be shown to be something else.
+        (Err(_), _) if expectation.is_some() && path.is_file() => Sorted::Candidate(Expectation::Checkpoint),
+        (Err(_), _) if path.extension().is_none() && path.is_file() && is_named_as_weights(path) => {
+            Sorted::Candidate(Expectation::Checkpoint)
+        }
+        _ => expectation.map_or(Sorted::Other, Sorted::Candidate),
     }
 }

@@ -1,14 +1,19 @@
 //! Opens checkpoints.
 
 mod scanned;
+mod weightless;
+mod writing;
 
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use ckpt_audit_formats::{Checkpoint, Format, RankSet, json, pair_codes_and_scales, shards};
+use ckpt_audit_formats::{Checkpoint, Format, RankSet, json, pair_codes_and_scales, shards, side};
 use ckpt_audit_sdk::{Observation, Observed};
 use rayon::prelude::*;
 
-use crate::discover::{Candidate, Expectation, Input, Unit, is_save_folder};
+use crate::discover::{
+    Candidate, Expectation, Input, Unit, Unread, is_named_as_weights, is_save_folder, natural_order,
+};
 pub(crate) use scanned::Scanned;
 
 /// One checkpoint whose structure has been read.
@@ -21,38 +26,105 @@ pub(crate) struct Opened {
     pub strays: Vec<Checkpoint>,
 }
 
-/// Opens an input's checkpoints, and adds to its errors if it has none.
+/// Opens an input's checkpoints. It adds to the input's errors if there is none, or if other weights go unread.
 pub(crate) fn open(input: &mut Input) -> Vec<Opened> {
+    let models = open_readable(input);
+    let has_config = |model: &&Opened| model.files.iter().any(|file| file.name() == "config.json");
+    let hub_models: HashSet<_> = models.iter().filter(has_config).map(|model| model.folder.as_path()).collect();
+    let unchecked = input.unread.iter().filter(|file| file.holds_weights && !file.is_export_of(&hub_models));
+    input.errors.extend(unchecked.filter(|_| !models.is_empty()).map(|Unread { path, reason, .. }| {
+        format!(
+            "{}: {reason}, so these weights are unchecked; move them away, or name the files to check",
+            path.display()
+        )
+    }));
+    models
+}
+
+/// For a command that wants one checkpoint, whatever else is there.
+pub(crate) fn open_readable(input: &mut Input) -> Vec<Opened> {
     let steps = crate::captured::take(input);
     let units = std::mem::take(&mut input.units);
-    let opened: Vec<_> = units.into_iter().map(|unit| open_unit(unit, input)).collect();
-    let has_weights = |unit: &Opened| {
-        unit.files.iter().any(|file| file.format != Format::Json || shards::is_index_name(&file.name()))
+    let mut units: Vec<_> = units.into_iter().map(|unit| open_unit(unit, input)).collect();
+    input.passed_over.extend(input.unread.iter().map(|file| format!("{}: {}", file.path.display(), file.reason)));
+    add_side_files(&input.side_files, &mut units, &steps);
+    if input.path.is_dir() {
+        add_weightless_saves(input, &mut units, &steps);
+        units.iter_mut().for_each(|unit| writing::excuse(&mut unit.files, &unit.folder));
+    }
+
+    let is_settings = |file: &Checkpoint| side::is_side_file(&file.name());
+    let has_checkpoint = |unit: &Opened| !unit.files.iter().all(is_settings);
+    let is_substance = |file: &Checkpoint| {
+        !file.tensors.is_empty() || file.format == Format::Weightless || file.is_damaged() && !is_settings(file)
     };
-    let has_substance = |unit: &Opened| unit.files.iter().any(|file| !file.tensors.is_empty() || file.is_damaged());
     let (mut models, mut rest): (Vec<_>, Vec<_>) =
-        opened.into_iter().partition(|unit| has_weights(unit) && has_substance(unit));
+        units.into_iter().partition(|unit| unit.files.iter().any(is_substance));
     models.extend(steps);
     if models.is_empty()
-        && let Some(first) = rest.iter().position(has_weights)
+        && let Some(first) = rest.iter().position(has_checkpoint)
     {
         models.push(rest.remove(first));
     }
-    match models.first_mut() {
-        Some(first) => {
-            first.strays =
-                rest.into_iter().flat_map(|unit| unit.files).filter(|file| file.name() != "config.json").collect()
-        }
-        None if input.errors.is_empty() => {
-            let others: String = input.passed_over.drain(..).take(3).map(|reason| format!(" ({reason})")).collect();
-            input.errors.push(format!(
-                "{}: no checkpoint is there{others}; give a .safetensors, .pth, .pt, .bin or .ckpt file, or its folder",
-                input.path.display()
-            ));
-        }
-        None => {}
+    if !models.is_empty() {
+        adopt_strays(&mut models, rest);
+    } else if input.errors.is_empty() {
+        let others: String = input.passed_over.drain(..).take(3).map(|reason| format!(" ({reason})")).collect();
+        input.errors.push(format!(
+            "{}: no checkpoint is there{others}; give a .safetensors, .pth, .pt, .bin or .ckpt file, or its folder",
+            input.path.display()
+        ));
     }
     models
+}
+
+/// The first unit in `folder`, which is made if there is none.
+fn unit_in<'a>(units: &'a mut Vec<Opened>, folder: &Path) -> &'a mut Opened {
+    let place = units.iter().position(|unit| unit.folder == folder).unwrap_or_else(|| {
+        units.push(Opened { label: folder.to_owned(), folder: folder.to_owned(), ..Opened::default() });
+        units.len() - 1
+    });
+    &mut units[place]
+}
+
+/// Verifies the side files that no unit has read, and gives those that are damaged to their folder's.
+fn add_side_files(paths: &[PathBuf], units: &mut Vec<Opened>, steps: &[Opened]) {
+    let read: HashSet<_> = units.iter().chain(steps).flat_map(|unit| &unit.files).map(|file| &file.path).collect();
+    let folders: HashSet<_> = units.iter().map(|unit| unit.folder.as_path()).collect();
+    // Other programs' files have these names too. Their syntax is their own, and they may be anywhere.
+    let is_generic = |path: &Path| path.ends_with("config.json") || path.ends_with("params.json");
+    let is_foreign = |file: &Checkpoint| is_generic(&file.path) && other_content(file, Expectation::Possible).is_some();
+    let is_wanted = |path: &&PathBuf| {
+        !read.contains(path) && (!is_generic(path) || path.parent().is_some_and(|folder| folders.contains(folder)))
+    };
+    let verified = paths.par_iter().filter(is_wanted).map(|path| side::verify(path));
+    let damaged: Vec<_> = verified.filter(|file| file.is_damaged() && !is_foreign(file)).collect();
+    for file in damaged {
+        unit_in(units, file.path.parent().unwrap_or(Path::new(""))).files.push(file);
+    }
+}
+
+fn add_weightless_saves(input: &Input, units: &mut Vec<Opened>, steps: &[Opened]) {
+    let mut folders = weightless::folders(input, units);
+    folders.retain(|folder| !steps.iter().any(|step| step.folder.starts_with(folder)));
+    for folder in &folders {
+        let unit = unit_in(units, folder);
+        unit.label.clone_from(folder);
+        unit.files.push(Checkpoint::of_folder(folder, Format::Weightless));
+    }
+    if !folders.is_empty() {
+        units.sort_by_cached_key(|unit| natural_order(&unit.folder));
+    }
+}
+
+/// Gives files with no tensors to the model in their folder or the nearest above, and failing that to the first.
+fn adopt_strays(models: &mut [Opened], rest: Vec<Opened>) {
+    let places: HashMap<_, _> = models.iter().enumerate().rev().map(|(at, model)| (model.folder.clone(), at)).collect();
+    for Opened { folder, files, .. } in rest {
+        let owner = &mut models[folder.ancestors().find_map(|folder| places.get(folder).copied()).unwrap_or(0)];
+        // Rules would take another folder's config for this model's.
+        owner.strays.extend(files.into_iter().filter(|file| file.name() != "config.json"));
+    }
 }
 
 fn open_unit(unit: Unit, input: &mut Input) -> Opened {
@@ -65,7 +137,7 @@ fn open_unit(unit: Unit, input: &mut Input) -> Opened {
         let paths: Vec<_> = shards::named_by(&index)
             .iter()
             .map(|name| index.path.with_file_name(name))
-            .filter(|path| path.exists())
+            .filter(|path| path.symlink_metadata().is_ok())
             .collect();
         files = paths.par_iter().map(|path| ckpt_audit_formats::open(path)).collect();
         shards::compare_with_index(&mut index, &files);
@@ -74,7 +146,10 @@ fn open_unit(unit: Unit, input: &mut Input) -> Opened {
     let opened: Vec<_> = unit.files.par_iter().map(|file| open(&file.path)).collect();
     for (Candidate { path, expectation }, file) in unit.files.iter().zip(opened) {
         match (expectation, other_content(&file, *expectation)) {
-            (Expectation::Possible, Some(reason)) => input.passed_over.push(format!("{}: {reason}", path.display())),
+            (Expectation::Possible, Some(reason)) => {
+                let holds_weights = is_named_as_weights(path);
+                input.unread.push(Unread { path: path.clone(), reason: reason.to_owned(), holds_weights });
+            }
             (Expectation::Named, Some(reason)) => {
                 input.errors.push(format!("{}: not a checkpoint: {reason}", path.display()))
             }
@@ -99,9 +174,14 @@ fn other_content(file: &Checkpoint, expectation: Expectation) -> Option<&str> {
     let failure = file.observations.iter().find(|seen| seen.kind.is_failure())?;
     let is_failed_download = matches!(failure.subject.as_str(), Observation::LFS_POINTER | Observation::HTML_PAGE);
     let is_other = match expectation {
+        // Some programs allow comments in their config.json.
+        Expectation::Possible if side::is_side_file(&file.name()) => failure.kind == Observed::Malformed,
+        Expectation::Possible if is_named_as_weights(&file.path) => {
+            let is_unknown = file.format == Format::Unknown && failure.kind == Observed::Unreadable;
+            is_unknown || failure.kind == Observed::NotACheckpoint && !is_failed_download
+        }
         Expectation::Possible => {
-            failure.kind == Observed::NotACheckpoint
-                || matches!(file.format, Format::Unknown | Format::Pickle | Format::Json)
+            failure.kind == Observed::NotACheckpoint || matches!(file.format, Format::Unknown | Format::Pickle)
         }
         _ => failure.kind == Observed::NotACheckpoint && !is_failed_download,
     };
