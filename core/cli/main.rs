@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod args;
+mod memory;
 mod progress;
 mod render;
 
@@ -16,11 +17,6 @@ use args::{Args, Command, Format, PluginsCommand};
 use progress::Bar;
 use render::{Results, catalogue, diff, json, printable, private, scaffold, self_test, tensors, tokens};
 
-/// Replay makes and drops large tensors all the time. The C library returns each to the kernel, and faulting the
-/// pages in again takes as long as the arithmetic.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// What a command has to say.
 struct Outcome {
     output: String,
@@ -30,6 +26,7 @@ struct Outcome {
 }
 
 fn main() -> ExitCode {
+    memory::fit_address_space();
     let args = Args::read();
     let supervised = engine::supervise(&args.options.plugin_sources(), || print(run(args)));
     ExitCode::from(supervised.unwrap_or_else(|crash| print(Err(crash))))

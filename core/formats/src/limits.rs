@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use ckpt_audit_sdk::text::grouped;
+
 use crate::{Checkpoint, Fault};
 
 pub const SAFETENSORS_HEADER: u64 = 100_000_000;
@@ -9,6 +11,10 @@ pub const NPY_HEADER: u64 = 1 << 20;
 /// Without the arrays that stay on disk.
 pub const PICKLE_STREAM: u64 = 256 << 20;
 pub const INTERPRETER_MEMORY: u64 = 512 << 20;
+/// What each entry of an archive adds to that: the estimate for one tensor, with its copies in the plugins' tables.
+pub const ENTRY_MEMORY: u64 = 3 << 10;
+/// The tensors of one file, or its zip entries.
+pub const TENSORS: u64 = 1 << 21;
 /// A distributed checkpoint's index may take this many times its size instead, up to [`INDEX_MEMORY`].
 pub const INDEX_FACTOR: u64 = 32;
 pub const INDEX_MEMORY: u64 = 4 << 30;
@@ -33,8 +39,13 @@ pub(crate) fn mebibytes(limit: u64) -> String {
     format!("{} MiB", limit >> 20)
 }
 
+pub(crate) fn check_count(tensors: u64) -> Result<(), Fault> {
+    if tensors > TENSORS { Err(exceeded("its number of tensors", grouped(TENSORS))) } else { Ok(()) }
+}
+
 /// Refuses a file whose scan would cost far more than its size suggests.
 pub(crate) fn check_work(checkpoint: &Checkpoint) -> Result<(), Fault> {
+    check_count(checkpoint.tensors.len() as u64)?;
     let mut work: u128 = checkpoint.blobs.iter().map(|blob| u128::from(blob.len)).sum();
     let mut counted = HashSet::new();
     for tensor in &checkpoint.tensors {

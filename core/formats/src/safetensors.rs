@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use ckpt_audit_sdk::text::{bytes, grouped};
 use ckpt_audit_sdk::{Dtype, Role, Value};
+use jiter::Jiter;
 use safetensors::tensor::{Dtype as Stored, Metadata, TensorInfo};
 
 use crate::{Blob, Checkpoint, Fault, OpenFile, StoredTensor, View, checkpoint, limits};
@@ -22,14 +23,15 @@ pub(crate) fn read(file: &OpenFile, checkpoint: &mut Checkpoint) -> Result<(), F
     if header_len > available {
         return Err(Fault::truncated(header_len - available, "it ends inside its header"));
     }
-    let header = file.bytes(8, header_len)?;
-    let metadata: Metadata = serde_json::from_slice(&header).map_err(|error| explain(&header, &error))?;
+    let metadata = parse(&file.bytes(8, header_len)?)?;
 
     let notes: BTreeMap<_, _> = metadata.metadata().iter().flatten().collect();
     checkpoint.metadata = Value::map(notes.into_iter().map(|(key, text)| (key.as_str(), text.as_str().into())));
     let mut entries: Vec<_> = metadata.tensors().into_iter().collect();
     entries.sort_unstable_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
     let (data_start, data_len) = (8 + header_len, available - header_len);
+    checkpoint.tensors.reserve(entries.len());
+    checkpoint.blobs.reserve(entries.len());
     for (name, info) in entries {
         let mut tensor = describe(name, info)?;
         let (start, end) = (info.data_offsets.0 as u64, info.data_offsets.1 as u64);
@@ -49,6 +51,10 @@ pub(crate) fn read(file: &OpenFile, checkpoint: &mut Checkpoint) -> Result<(), F
         }
         _ => Ok(()),
     }
+}
+
+fn parse(header: &[u8]) -> Result<Metadata, Fault> {
+    serde_json::from_slice(header).map_err(|error| explain(header, &error))
 }
 
 fn describe(name: String, info: &TensorInfo) -> Result<StoredTensor, Fault> {
@@ -95,9 +101,15 @@ fn describe(name: String, info: &TensorInfo) -> Result<StoredTensor, Fault> {
 
 /// The crate's own errors often name no tensor, so look for the entry at fault.
 fn explain(header: &[u8], error: &serde_json::Error) -> Fault {
-    let entries: BTreeMap<String, serde_json::Value> = serde_json::from_slice(header).unwrap_or_default();
-    let culprit = entries.into_iter().filter(|(name, _)| name != "__metadata__").find_map(|(name, entry)| {
-        let info: TensorInfo = match serde_json::from_value(entry) {
+    let (mut json, mut is_first) = (Jiter::new(header), true);
+    let entries = std::iter::from_fn(|| {
+        let key = if std::mem::take(&mut is_first) { json.next_object() } else { json.next_key() };
+        let name = key.ok()??.to_owned();
+        let start = json.current_index();
+        json.next_skip().ok().map(|()| (name, &header[start..json.current_index()]))
+    });
+    let culprit = entries.filter(|(name, _)| name != "__metadata__").find_map(|(name, entry)| {
+        let info: TensorInfo = match serde_json::from_slice(entry).and_then(serde_json::from_value) {
             Ok(info) => info,
             Err(error) => return Some(format!("the header entry of {name} is invalid: {error}")),
         };

@@ -6,11 +6,13 @@ use std::ops::Range;
 use zip::read::{ArchiveOffset, Config};
 use zip::{CompressionMethod, ZipArchive};
 
-use crate::{Blob, Encoding, Fault, OpenFile};
+use crate::{Blob, Encoding, Fault, OpenFile, limits};
 
 pub(crate) const LOCAL_HEADER: u64 = 30;
 pub(crate) const CENTRAL_HEADER: u64 = 46;
 pub(crate) const END_RECORD: u64 = 22;
+/// The zip64 end record and its locator, which come before that.
+const ZIP64_RECORDS: u64 = 76;
 
 /// Without this check the zip crate searches the whole of a cut file, and may find a signature among the weights.
 pub(crate) fn has_end_record(file: &OpenFile, range: &Range<u64>) -> Result<bool, Fault> {
@@ -25,7 +27,20 @@ pub(crate) fn has_end_record(file: &OpenFile, range: &Range<u64>) -> Result<bool
     Ok(false)
 }
 
+/// How many entries the zip64 record counts. An archive without one has at most 65,535.
+fn declared_count(file: &OpenFile, range: &Range<u64>) -> Result<u64, Fault> {
+    let start = range.end.saturating_sub(ZIP64_RECORDS + END_RECORD).max(range.start);
+    let records = file.bytes(start, range.end - start)?;
+    let count = records.strip_prefix(b"PK\x06\x06").and_then(|record| record.get(28..)?.first_chunk());
+    Ok(count.copied().map_or(0, u64::from_le_bytes))
+}
+
 pub(crate) fn entries(file: &OpenFile, range: Range<u64>) -> Result<Vec<Blob>, Fault> {
+    // The crate holds the whole directory in memory. A count that the file has no room for is damage, which it names.
+    let count = declared_count(file, &range)?;
+    if count <= (range.end - range.start) / CENTRAL_HEADER {
+        limits::check_count(count)?;
+    }
     let invalid = |error| Fault::malformed(format!("its zip directory is damaged: {error}"));
     let config = Config { archive_offset: ArchiveOffset::Known(0) };
     // A small buffer, since most reads are of one local header.

@@ -20,6 +20,8 @@ pub use cuda::Feed;
 pub use scanner::Scanner;
 pub use simd::Kernel;
 
+use std::collections::BTreeMap;
+
 use ckpt_audit_formats::{Checkpoint, Fault};
 use ckpt_audit_sdk::{Observation, Observed, Stats};
 use crc32fast::Hasher;
@@ -88,18 +90,18 @@ fn scan_file(
 }
 
 fn observe_checksums(checkpoint: &mut Checkpoint, checksums: Vec<Option<Hasher>>) {
-    let mut failures: Vec<Option<Observation>> = vec![None; checkpoint.blobs.len()];
-    for ((blob, checksum), failure) in checkpoint.blobs.iter().zip(checksums).zip(&mut failures) {
+    let mut failures = BTreeMap::new();
+    for (index, (blob, checksum)) in checkpoint.blobs.iter().zip(checksums).enumerate() {
         if let Some((stored, computed)) = blob.crc.zip(checksum.map(Hasher::finalize)).filter(|(a, b)| a != b) {
-            let seen = failure.insert(Observation::default());
+            let seen: &mut Observation = failures.entry(index).or_default();
             (seen.kind, seen.subject) = (Observed::BadChecksum, blob.name.clone());
             seen.detail = format!("the CRC of {} is {computed:08x}, but {stored:08x} was saved", blob.name);
         }
     }
     for (index, tensor) in checkpoint.tensors.iter().enumerate() {
-        if let Some(seen) = tensor.view.as_ref().and_then(|view| failures[view.blob].as_mut()) {
+        if let Some(seen) = tensor.view.as_ref().and_then(|view| failures.get_mut(&view.blob)) {
             seen.tensors.push(index);
         }
     }
-    checkpoint.observations.extend(failures.into_iter().flatten());
+    checkpoint.observations.extend(failures.into_values());
 }

@@ -1,9 +1,9 @@
 //! Cuts a file into jobs of about one size.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
 use ckpt_audit_formats::Checkpoint;
+use indexmap::IndexSet;
 
 use crate::footprint::Footprint;
 
@@ -21,7 +21,7 @@ pub(crate) struct Piece {
 
 pub(crate) struct Plan {
     /// Tied and transposed tensors share one.
-    pub footprints: Vec<Footprint>,
+    pub footprints: IndexSet<Footprint>,
     pub footprint_of_tensor: Vec<Option<usize>>,
     /// A blob's pieces are in order.
     pub jobs: Vec<Vec<Piece>>,
@@ -30,7 +30,7 @@ pub(crate) struct Plan {
 impl Plan {
     pub fn new(checkpoint: &Checkpoint) -> Self {
         let piece_len = |blob: usize| if checkpoint.blobs[blob].is_seekable() { JOB_BYTES } else { u64::MAX };
-        let mut pieces = Vec::new();
+        let mut pieces = Vec::with_capacity(checkpoint.blobs.len());
         let mut first_piece = Vec::new();
         for (blob, stored) in checkpoint.blobs.iter().enumerate() {
             first_piece.push(pieces.len());
@@ -39,17 +39,16 @@ impl Plan {
             pieces.extend(ranges.map(|bytes| Piece { blob, bytes, footprints: Vec::new() }));
         }
 
-        let mut footprints = Vec::new();
-        let mut known = HashMap::new();
+        let mut footprints = IndexSet::with_capacity(checkpoint.tensors.len());
         let mut place = |footprint: Footprint| {
-            *known.entry(footprint).or_insert_with_key(|footprint| {
-                let (bytes, length) = (footprint.bytes(), piece_len(footprint.view.blob));
-                for piece in (bytes.start / length..bytes.end.div_ceil(length)).filter(|_| !bytes.is_empty()) {
-                    pieces[first_piece[footprint.view.blob] + piece as usize].footprints.push(footprints.len());
+            let (blob, bytes) = (footprint.view.blob, footprint.bytes());
+            let (index, is_new) = footprints.insert_full(footprint);
+            if is_new && !bytes.is_empty() {
+                for piece in bytes.start / piece_len(blob)..bytes.end.div_ceil(piece_len(blob)) {
+                    pieces[first_piece[blob] + piece as usize].footprints.push(index);
                 }
-                footprints.push(footprint.clone());
-                footprints.len() - 1
-            })
+            }
+            index
         };
         let footprint_of_tensor =
             checkpoint.tensors.iter().map(|tensor| Footprint::of(tensor).map(&mut place)).collect();

@@ -10,7 +10,7 @@ use crate::{
 
 /// One checkpoint, with all that is known of how it will be trained.
 pub struct Run<'host> {
-    pub(crate) tables: Tables,
+    pub(crate) tables: &'host Tables,
     pub(crate) host: Connection<'host>,
 }
 

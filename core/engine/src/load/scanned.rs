@@ -58,6 +58,8 @@ impl Scanned {
     /// The tables of a subject and, after it, its base. The recipe and the data are left for the caller.
     pub fn tables(&self, base: Option<&Self>) -> Tables {
         let mut tables = Tables::default();
+        let files = self.files.iter().chain(base.iter().flat_map(|base| &base.files));
+        tables.tensors.reserve(files.map(|file| file.tensors.len()).sum());
         self.add_to(&mut tables, Origin::Subject);
         let config = self.config().or(base.and_then(Self::config)).unwrap_or(&Value::Null);
         ckpt_audit_layout::link(&self.files, &mut tables.tensors, config);

@@ -13,7 +13,7 @@ const LONGEST_SHOWN: usize = 120;
 pub(crate) fn observe_globals(pickle: &Pickle, observations: &mut Vec<Observation>) {
     let mut globals: BTreeMap<&str, (u64, Option<Id>)> = BTreeMap::new();
     let mut attributes = BTreeMap::new();
-    for object in &pickle.objects {
+    for object in pickle.objects.iter() {
         match object {
             Object::Global(name) => _ = globals.entry(name).or_default(),
             Object::Instance(instance) => {

@@ -1,42 +1,17 @@
 //! The pickle stack machine, protocols 0 to 5.
 
-use super::{Id, Input, Instance, Object, Pickle};
+use std::num::NonZero;
+
+use super::{Budget, Id, Input, Instance, Object, Objects, Pickle};
 use crate::{Fault, limits};
 
 /// Charged for every opcode: its object, its slots on the stack and in the memo, and vectors' spare room.
 const BYTES_PER_OPCODE: u64 = 48;
+/// The integers of one byte, `False`, `True` and `()`: most of what describes a tensor, and made only once.
+const SHARED: usize = 259;
 const LONGEST_LINE: usize = 1 << 20;
 /// Longer runs of bytes are arrays, and stay on disk.
 pub(super) const LONGEST_HELD: u64 = 4096;
-
-/// The memory that interpreting one file has cost, over all of its pickles.
-#[derive(Debug)]
-pub(crate) struct Budget {
-    spent: u64,
-    limit: u64,
-}
-
-impl Default for Budget {
-    fn default() -> Self {
-        Self { spent: 0, limit: limits::INTERPRETER_MEMORY }
-    }
-}
-
-impl Budget {
-    /// For the index of a distributed checkpoint, which grows with the number of ranks.
-    pub fn for_index(size: u64) -> Self {
-        let limit = size.saturating_mul(limits::INDEX_FACTOR).clamp(limits::INTERPRETER_MEMORY, limits::INDEX_MEMORY);
-        Self { spent: 0, limit }
-    }
-
-    pub fn charge(&mut self, bytes: u64) -> Result<(), Fault> {
-        self.spent = self.spent.saturating_add(bytes);
-        if self.spent > self.limit {
-            return Err(limits::exceeded("the memory that its pickle needs", limits::mebibytes(self.limit)));
-        }
-        Ok(())
-    }
-}
 
 /// Parses the next pickle of `input`. After a fault it holds what came before, which Python would have run.
 pub(crate) fn parse(input: &mut Input, budget: &mut Budget) -> (Pickle, Result<(), Fault>) {
@@ -44,12 +19,14 @@ pub(crate) fn parse(input: &mut Input, budget: &mut Budget) -> (Pickle, Result<(
         input,
         budget,
         held: 0,
-        objects: vec![Object::None],
+        objects: Objects::default(),
+        shared: [None; SHARED],
         stack: vec![],
         marks: vec![],
         memo: vec![],
         memoized: 0,
     };
+    machine.objects.add(Object::None);
     let outcome = machine.run();
     let root = *outcome.as_ref().unwrap_or(&0);
     (Pickle { objects: machine.objects, root }, outcome.map(drop))
@@ -60,10 +37,11 @@ struct Machine<'a, 'blob> {
     budget: &'a mut Budget,
     /// How much of the stream was read, and not left on disk.
     held: u64,
-    objects: Vec<Object>,
+    objects: Objects,
+    shared: [Option<Id>; SHARED],
     stack: Vec<Id>,
     marks: Vec<usize>,
-    memo: Vec<Option<Id>>,
+    memo: Vec<Option<NonZero<Id>>>,
     memoized: u64,
 }
 
@@ -74,7 +52,7 @@ impl Machine<'_, '_> {
             match self.fixed::<1>()? {
                 [b'.'] => return self.pop(),
                 [opcode] => match self.literal(opcode)? {
-                    Some(object) => self.push(object),
+                    Some(object) => self.push_literal(opcode, object),
                     None => self.operate(opcode)?,
                 },
             }
@@ -118,8 +96,7 @@ impl Machine<'_, '_> {
             b'c' => global(&self.line()?, &self.line()?)?,
             0x93 => {
                 let names = self.pop_last(2)?;
-                let [Object::Text(module), Object::Text(name)] = [0, 1].map(|at| &self.objects[names[at] as usize])
-                else {
+                let [Object::Text(module), Object::Text(name)] = [0, 1].map(|at| &self.objects[names[at]]) else {
                     return Err(self.invalid("an import's name is not a string"));
                 };
                 self.budget.charge((module.len() + name.len()) as u64 * 4)?;
@@ -147,7 +124,7 @@ impl Machine<'_, '_> {
             b'p' | b'q' | b'r' | 0x94 => self.remember(opcode)?,
             b'g' | b'h' | b'j' => {
                 let slot = self.memo_slot(opcode)?;
-                let known = self.memo.get(slot as usize).copied().flatten();
+                let known = self.memo.get(slot as usize).copied().flatten().map(NonZero::get);
                 self.stack.push(known.ok_or_else(|| self.invalid("it refers to an object that it never stored"))?);
             }
             b'a' | b'e' | 0x90 => {
@@ -181,16 +158,19 @@ impl Machine<'_, '_> {
             b'i' | b'o' => {
                 let mut args = self.pop_to_mark()?;
                 let callee = match opcode {
-                    b'i' => self.line().and_then(|module| global(&module, &self.line()?)).map(|name| self.add(name))?,
+                    b'i' => self
+                        .line()
+                        .and_then(|module| global(&module, &self.line()?))
+                        .map(|name| self.objects.add(name))?,
                     _ if args.is_empty() => return Err(self.invalid("an object has no class")),
                     _ => args.remove(0),
                 };
-                let args = self.add(Object::List(args));
+                let args = self.objects.add(Object::List(args));
                 self.push_instance(Instance { callee, args, ..Instance::default() })?;
             }
             b'P' => {
                 let name = Object::Text(self.line()?.into());
-                let name = self.add(name);
+                let name = self.objects.add(name);
                 self.push(Object::Persistent(name));
             }
             0x97 => return Err(self.invalid("it refers to a buffer outside the file")),
@@ -214,18 +194,23 @@ impl Machine<'_, '_> {
         if slot as usize >= self.memo.len() {
             self.memo.resize(slot as usize + 1, None);
         }
-        let top = self.top()?;
-        self.memoized += u64::from(self.memo[slot as usize].replace(top).is_none());
+        let top = NonZero::new(self.top()?);
+        self.memoized += u64::from(std::mem::replace(&mut self.memo[slot as usize], top).is_none());
         Ok(())
     }
 
-    fn add(&mut self, object: Object) -> Id {
-        self.objects.push(object);
-        (self.objects.len() - 1) as Id
+    fn push_literal(&mut self, opcode: u8, object: Object) {
+        let slot = match (opcode, &object) {
+            (b'K', Object::Int(byte)) => *byte as usize,
+            (_, Object::Bool(flag)) => 256 + usize::from(*flag),
+            (b')', _) => 258,
+            _ => return self.push(object),
+        };
+        self.stack.push(*self.shared[slot].get_or_insert_with(|| self.objects.add(object)));
     }
 
     fn push(&mut self, object: Object) {
-        let id = self.add(object);
+        let id = self.objects.add(object);
         self.stack.push(id);
     }
 
@@ -246,7 +231,7 @@ impl Machine<'_, '_> {
     }
 
     fn top_object(&mut self) -> Result<&mut Object, Fault> {
-        self.top().map(|top| &mut self.objects[top as usize])
+        self.top().map(|top| &mut self.objects[top])
     }
 
     fn pop(&mut self) -> Result<Id, Fault> {
@@ -304,7 +289,7 @@ impl Machine<'_, '_> {
     /// Protocol 2 has no bytes, and writes a string for `_codecs.encode` to turn into them.
     fn string(&mut self) -> Result<Object, Fault> {
         let count = self.unsigned::<4>()?;
-        let before = self.stack.last().map(|&top| &self.objects[top as usize]);
+        let before = self.stack.last().map(|&top| &self.objects[top]);
         let spells_bytes = matches!(before, Some(Object::Global(name)) if **name == *"_codecs.encode");
         if spells_bytes && count > LONGEST_HELD && self.input.can_skip() {
             return Ok(self.input.skip_latin1(count)?.map_or(Object::None, |blob| Object::OnDisk(blob.into())));

@@ -1,14 +1,18 @@
 //! Pickles as data. A call in the stream is recorded as an [`Instance`] and never made.
 
+mod budget;
 mod globals;
 mod input;
 mod machine;
+mod objects;
 
 use std::sync::Arc;
 
+pub(crate) use budget::Budget;
 pub(crate) use globals::observe_globals;
 pub(crate) use input::Input;
-pub(crate) use machine::{Budget, parse};
+pub(crate) use machine::parse;
+use objects::Objects;
 
 use crate::Blob;
 
@@ -48,13 +52,13 @@ pub(crate) struct Instance {
 
 #[derive(Debug, Default)]
 pub(crate) struct Pickle {
-    pub objects: Vec<Object>,
+    pub objects: Objects,
     pub root: Id,
 }
 
 impl Pickle {
     pub fn get(&self, id: Id) -> &Object {
-        &self.objects[id as usize]
+        &self.objects[id]
     }
 
     pub fn list(&self, id: Id) -> &[Id] {

@@ -25,6 +25,8 @@ pub(crate) fn read_archive(
     let entry = |checkpoint: &Checkpoint, name: &str| {
         checkpoint.blobs.iter().find(|blob| blob.name.strip_prefix(root) == Some(name)).cloned()
     };
+    budget.allow_for(checkpoint.blobs.len());
+    checkpoint.tensors.reserve(checkpoint.blobs.len());
     let mut order = [0; 3];
     if let Some(blob) = entry(checkpoint, "byteorder").filter(|blob| blob.len == 3) {
         BlobReader::new(file, &blob).read_at(0, &mut order)?;

@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use super::encode::{Arena, text};
 use super::raw::*;
-use super::{decode, panics};
+use super::{Tables, decode, panics};
 use crate::{DeviceChunk, Plugin, Report, Result, Row, Rule, Run, Tensor, Value};
 
 /// A plugin's C description, which lives as long as the process.
@@ -69,13 +69,16 @@ fn describe(rule: &Rule, arena: &mut Arena<'static>) -> AuditRule {
 
 unsafe extern "C" fn check<P: Plugin>(raw: *const AuditRun) -> i32 {
     // SAFETY: the host passes a run that is valid until this call returns.
-    let host = Connection { run: unsafe { decode::sized(raw) }, during_check: PhantomData };
+    let run = unsafe { decode::sized(raw) };
+    // SAFETY: as above.
+    check_tables::<P>(run, &unsafe { decode::tables(&run) })
+}
+
+/// Of `run`, only the context and the functions are used, which the host vouches for until this returns.
+pub(super) fn check_tables<P: Plugin>(run: AuditRun, tables: &Tables) -> i32 {
+    let host = Connection { run, during_check: PhantomData };
     let mut report = Report::default();
-    let outcome = panics::contain(|| {
-        // SAFETY: as above.
-        let run = Run { tables: unsafe { decode::tables(&host.run) }, host };
-        P::check(&run, &mut report).map_err(|error| error.to_string())
-    });
+    let outcome = panics::contain(|| P::check(&Run { tables, host }, &mut report).map_err(|error| error.to_string()));
     let failure = outcome.err();
     host.send(&report, failure.as_deref());
     failure.is_some().into()

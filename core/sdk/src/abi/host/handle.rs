@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::abi::raw::*;
-use crate::abi::{Descriptor, decode};
+use crate::abi::{Descriptor, Tables, decode, guest};
 use crate::{Plugin, Value};
 
 pub const ENTRY_SYMBOL: &str = "audit_plugin_entry";
@@ -23,6 +23,8 @@ pub struct Handle {
     pub abi: (u32, u32),
     pub rules: Vec<RuleInfo>,
     pub(super) check: unsafe extern "C" fn(*const AuditRun) -> i32,
+    /// The same check, if the plugin is linked in. It borrows the tables, whose copies would double the memory.
+    pub(super) linked_check: Option<fn(AuditRun, &Tables) -> i32>,
 }
 
 #[derive(Clone, Debug)]
@@ -60,7 +62,8 @@ impl OptionInfo {
 impl Handle {
     pub fn linked<P: Plugin>() -> Result<Self, String> {
         // SAFETY: the SDK built this description, and it is never freed.
-        unsafe { Self::from_description(Descriptor::of::<P>().as_ptr()) }
+        let handle = unsafe { Self::from_description(Descriptor::of::<P>().as_ptr()) }?;
+        Ok(Self { linked_check: Some(guest::check_tables::<P>), ..handle })
     }
 
     /// # Safety
@@ -88,6 +91,7 @@ impl Handle {
                 abi: (raw.abi_major, raw.abi_minor),
                 rules: decode::each(raw.rules, raw.rule_count).map(|raw| rule(&raw)).collect::<Result<_, _>>()?,
                 check: raw.check.ok_or("its description has no check function")?,
+                linked_check: None,
             }
         };
         Self::check_name(&handle.name)?;

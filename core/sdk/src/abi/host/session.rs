@@ -54,18 +54,15 @@ pub struct Outcome {
     pub supply_failure: Option<String>,
 }
 
-/// One checkpoint in C form, ready for any number of plugins.
+/// One checkpoint, ready for any number of plugins.
 pub struct Session<'a> {
     tables: &'a Tables,
     supplier: &'a dyn Supplier,
-    run: AuditRun,
-    _arena: Arena<'a>,
 }
 
 impl<'a> Session<'a> {
     pub fn new(tables: &'a Tables, supplier: &'a dyn Supplier) -> Self {
-        let mut arena = Arena::default();
-        Self { tables, supplier, run: arena.run(tables), _arena: arena }
+        Self { tables, supplier }
     }
 
     /// `options` holds a rule, one of its options and a value. One that the plugin does not accept is left out.
@@ -97,10 +94,13 @@ impl<'a> Session<'a> {
             skip: Some(skip),
             inapplicable: Some(inapplicable),
             fail: Some(fail),
-            ..self.run
+            ..if plugin.linked_check.is_some() { AuditRun::default() } else { arena.run(self.tables) }
         };
-        // SAFETY: the handle vouches for the function, and all that `run` points to outlives the call.
-        let status = unsafe { (plugin.check)(&run) };
+        let status = match plugin.linked_check {
+            Some(check) => check(run, self.tables),
+            // SAFETY: the handle vouches for the function, and all that `run` points to outlives the call.
+            None => unsafe { (plugin.check)(&run) },
+        };
         if call.strayed.load(Ordering::Relaxed) {
             call.blame("it called the host from a thread of its own".to_owned());
         }
