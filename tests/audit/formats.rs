@@ -204,10 +204,10 @@ fn other_formats_are_named_by_their_content_whatever_they_are_called() {
     for (head, format) in heads {
         let (scratch, bytes) = (Scratch::new(), [head, &[0; 64]].concat());
         scratch.write("a.pth", &bytes).run("a.pth").fails(format);
-        scratch.copy("tiny-llama", "run").write("run/sha256-0f", &bytes).json("run").finds(&[]).says(format);
+        scratch.copy("tiny-llama", "run").write("run/weights", &bytes).run("run").fails(format);
     }
     let scratch = Scratch::new();
     scratch.copy("tiny-llama", "run").pth("run/latest.bak", &dict([("w", weight(&[2]))]));
-    scratch.write("run/tf/a.data-00000-of-00001", [7; 64]);
-    scratch.json("run").finds(&[]).says("a PyTorch file under another name").says("TensorFlow checkpoint");
+    scratch.json("run").finds(&[]).says("latest.bak");
+    scratch.write("run/tf/a.data-00000-of-00001", [7; 64]).run("run").fails("TensorFlow checkpoint");
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use zip::write::SimpleFileOptions;
 
-use crate::harness::Scratch;
+use crate::harness::{Ran, Scratch};
 use crate::support::{Py, dict, tensor, write_zip};
 
 fn refuses_pickle(body: &[u8], limit: &str) {
@@ -131,4 +131,22 @@ fn an_expanded_view_is_drawn_and_compared_by_its_stored_values() {
     assert_eq!(compared["changed"], 1u64 << 31);
     assert_eq!(compared["distance"], 2f64.powi(33).sqrt());
     scratch.pth("c.pth", &save(&[1.0], [0, 1])).run("diff a.pth c.pth").fails("limit of 2^26 elements");
+}
+
+#[test]
+fn what_would_outgrow_a_ulimit_is_refused_before_it_starts() {
+    let scratch = Scratch::new();
+    let capped = |line: &str| {
+        let audit = scratch.command(line);
+        let mut shell = Command::new("sh");
+        shell.args(["-c", "ulimit -v 1000000; exec \"$@\"", "sh"]).arg(audit.get_program()).args(audit.get_args());
+        Ran::of(shell.current_dir(scratch.path("")).env("RAYON_NUM_THREADS", "2"))
+    };
+    let tensors: Vec<_> = (0..400_000).map(|at| (at.to_string(), tensor(&[1], &[0.1]))).collect();
+    scratch.safetensors("a.safetensors", &tensors);
+    capped("inspect a.safetensors").fails("is available");
+    capped("diff a.safetensors a.safetensors").fails("is available");
+    let replay = "replay @tiny-llama --data @train.jsonl --device cpu";
+    assert_eq!(capped(replay).code, 0);
+    capped(&format!("{replay} --set batch_size=100000")).fails("is available");
 }

@@ -52,6 +52,11 @@ fn every_syntax_gives_values_with_their_lines() {
 }
 
 #[test]
+fn yaml_is_read_as_pyyaml_reads_it() {
+    reads("a.yaml", "optimizer:\n  betas: [\n    0.9, 0.95,\n  ]\nlr: 1", "lr=1.0@5 betas=[0.9,0.95]@2");
+}
+
+#[test]
 fn scripts_keep_flags_in_arrays_and_here_documents() {
     reads(
         "a.sh",

@@ -31,13 +31,31 @@ fn what_changes_the_maths_is_refused_by_name() {
         ("--desirable_weight 0", "--desirable_weight"),
         ("--use_galore true", "--use_galore"),
         ("--lora_r 4 --use_dora", "--use_dora"),
-        ("--lora_r 4 --use_rslora", "use_rslora"),
         ("--lora_r 4 --init_lora_weights olora", "olora"),
         ("--lora_r 4 --layers_to_transform 0", "--layers_to_transform"),
         ("--lora_r 4 --loraplus_lr_ratio 16", "--loraplus_lr_ratio"),
     ] {
         replay(flags).fails(name);
     }
+}
+
+#[test]
+fn a_new_rslora_divides_alpha_by_the_root_of_its_rank() {
+    let steps = |flags: &str| {
+        let scratch = Scratch::new();
+        scratch.write("a.sh", format!("{TRAIN} --lora_r 4 {flags}"));
+        scratch.json(&format!("{MODEL} --config a.sh --steps 2")).report()["baseline"]["steps"].clone()
+    };
+    assert_eq!(steps("--lora_alpha 8 --use_rslora"), steps("--lora_alpha 16"));
+    assert_ne!(steps("--lora_alpha 8"), steps("--lora_alpha 16"));
+}
+
+#[test]
+fn further_arguments_are_taken_as_none_once_the_dtype_is_known() {
+    replay("\"$@\"").fails("add --set dtype=VALUE\n");
+    let ran = replay("--torch_dtype float32 \"$@\"");
+    assert_eq!(ran.code, 0, "{}", ran.stderr);
+    ran.says("settings that were not read").spares("training device");
 }
 
 #[test]

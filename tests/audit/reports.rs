@@ -38,7 +38,10 @@ fn sarif_has_findings_suppressions_and_errors() {
     assert_eq!(run(REPLAY)["results"].as_array().unwrap().last().unwrap()["kind"], "fail");
 
     scratch.write("audit.toml", "[[allow]]\nrule = 'non-finite'\nreason = 'known'");
-    assert_eq!(run(".")["results"][0]["suppressions"], json!([{"kind": "external", "justification": "known"}]));
+    assert_eq!(
+        run(". --policy audit.toml")["results"][0]["suppressions"],
+        json!([{"kind": "external", "justification": "known"}])
+    );
 }
 
 #[test]

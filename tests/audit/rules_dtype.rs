@@ -24,7 +24,7 @@ fn float16_under_adam_is_judged_by_what_is_known() {
         ("optimizer=adam eps=2e-8", error),
         ("optimizer=adamw lora_r=4 trainable_dtype=float16", error),
         ("optimizer=adamw eps=1e-6", warning),
-        ("optimizer=adamw fused=true", warning),
+        ("optimizer=adamw fused=true", error),
         ("lr=1e-3", warning),
         ("optimizer=sgd", &[]),
         ("optimizer=adamw framework=trl", &[]),

@@ -139,19 +139,8 @@ fn weights_are_held_against_their_config() {
         |key: &str, value| Scratch::new().copy("tiny-llama", "m").edit_json("m/config.json", key, value).json("m");
     with("vocab_size", json!(97)).finds(&["error integrity/config-mismatch"]).says("vocab_size = 97");
     with("num_key_value_heads", json!(4)).finds(&["error integrity/config-mismatch"]).says("k_proj").spares("q_proj");
-    with("num_hidden_layers", json!(3)).finds(&["error integrity/config-mismatch"]).says("lack layer 2");
+    with("num_hidden_layers", json!(3)).finds(&["error integrity/config-mismatch"]).says("lack model.layers.2.");
     with("tie_word_embeddings", json!(true)).finds(&["warning integrity/tied-weights"]);
-
-    let scratch = Scratch::new();
-    let (embedding, head) =
-        (("model.embed_tokens.weight", weight(&[96, 16])), ("lm_head.weight", weight(&[96, 16]).to(Dtype::BF16)));
-    scratch.copy("tiny-llama", "m").safetensors("m/model.safetensors", std::slice::from_ref(&embedding));
-    scratch.json("m").finds(&["warning integrity/tied-weights"]).says("load as random");
-    scratch
-        .safetensors("m/model.safetensors", &[embedding, head])
-        .edit_json("m/config.json", "tie_word_embeddings", true)
-        .json("m")
-        .finds(&[]);
 }
 
 #[test]

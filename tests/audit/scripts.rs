@@ -73,6 +73,18 @@ fn an_unresolved_value_fails_a_required_check() {
 }
 
 #[test]
+fn further_arguments_hide_no_fault_that_the_script_has_without_them() {
+    let scratch = Scratch::new();
+    for more in ["$ARGS", "\"$@\""] {
+        scratch.write("a.sh", format!("python train.py --torch_dtype float16 --num_train_epochs 1 {more}"));
+        scratch.json("@tiny-llama --config a.sh").finds(&[HALF_ADAM]);
+        scratch.write("a.sh", format!("python train.py --torch_dtype float32 --num_train_epochs 1 {more}"));
+        scratch.json("@tiny-llama --config a.sh").finds(&[]);
+        scratch.run("@tiny-llama --config a.sh --require dtype-mismatch").fails("a.sh:1");
+    }
+}
+
+#[test]
 fn past_the_bound_a_fault_is_still_found_and_the_rest_is_said() {
     let scratch = Scratch::new();
     let sweep = "for d in float32 float16; do for n in {1..9}; do for w in {1..9}; do\n\

@@ -48,7 +48,7 @@ fn offsets_in_bytes_are_found_with_or_without_a_tokenizer() {
     let wanted = ["error label-mask/bad-span"];
     audit(&format!("{RUN} --data @uie/byte-offsets.txt")).finds(&wanted).says("only in bytes of UTF-8");
     let scratch = Scratch::new();
-    scratch.copy("uie/model", "model").write("model/sentencepiece.bpe.model", "");
+    scratch.copy("uie/model", "model").write("model/sentencepiece.bpe.model", "pieces");
     scratch.json("model --data @uie/byte-offsets.txt").finds(&wanted).says("only the spans were checked");
     scratch.run("replay model --data @uie/train.txt").fails("vocab.txt");
 }

@@ -21,6 +21,7 @@ mod tensor;
 mod tests;
 mod unrounded;
 
+pub use cpu::memory::available as free_host_memory;
 pub use cpu::threads;
 pub use device::{Device, Values};
 pub use error::{Error, Result};

@@ -1,8 +1,10 @@
 //! Finds an adapter's base model on disk. Nothing is downloaded.
 
+use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 
 use ckpt_audit_formats::{Checkpoint, json};
+use ckpt_audit_models::component_of;
 use ckpt_audit_sdk::Role;
 
 use crate::Request;
@@ -41,8 +43,29 @@ fn in_cache(name: &str, revision: &str) -> Option<PathBuf> {
     Some(repository.join("snapshots").join(commit.trim()))
 }
 
+/// The model at `path` or, if that is a diffusers pipeline, those of its models that the adapter names.
+pub(crate) fn open_base(path: &Path, adapter: &Opened) -> Result<Opened, String> {
+    if !path.join("model_index.json").is_file() {
+        return open_model(path);
+    }
+    let keys = adapter.files.iter().flat_map(|file| &file.tensors).filter_map(|tensor| tensor.name.rsplit('/').next());
+    let mut names: BTreeSet<_> = keys.filter_map(component_of).collect();
+    // kohya calls any denoiser a UNet, and a file for one model alone does not say which.
+    if names.is_empty() || names.contains("unet") {
+        names.extend(["unet", "transformer"]);
+    }
+    let mut pipeline = Opened { label: path.to_owned(), folder: path.to_owned(), ..Opened::default() };
+    for folder in names.iter().map(|name| path.join(name)).filter(|folder| folder.is_dir()) {
+        pipeline.files.extend(open_model(&folder)?.files);
+    }
+    if pipeline.files.is_empty() {
+        return Err(format!("{}: the pipeline has no model that this adapter is for; check --base", path.display()));
+    }
+    Ok(pipeline)
+}
+
 /// The model at `path`, without any training state saved beside it.
-pub(crate) fn open_base(path: &Path) -> Result<Opened, String> {
+fn open_model(path: &Path) -> Result<Opened, String> {
     let mut input = discover(&[path.to_owned()]).remove(0);
     // The Hugging Face cache, like a training run, keeps a model in a subfolder; the first one is the outermost.
     input.units.truncate(1);

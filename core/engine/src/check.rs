@@ -11,6 +11,7 @@ use std::rc::Rc;
 
 use ckpt_audit_compute::cuda::Gpu;
 use ckpt_audit_data::Dataset;
+use ckpt_audit_formats::Checkpoint;
 use ckpt_audit_recipe::Given;
 use ckpt_audit_scan::{Feed, Scanner};
 use ckpt_audit_sdk::abi::Tables;
@@ -98,7 +99,7 @@ impl<'a> Auditor<'a> {
 
     /// For a command that can follow only one recipe.
     pub fn prepare(&mut self, opened: Opened) -> Result<Subject, String> {
-        let (subject, others) = self.prepare_likeliest(opened)?;
+        let (subject, others) = self.prepare_likeliest(opened, Given::other_recipes_for)?;
         match differences(&subject.tables.recipe, &others) {
             found if found.is_empty() => Ok(subject),
             found => Err(format!(
@@ -114,7 +115,9 @@ impl<'a> Auditor<'a> {
 
     /// Runs the plugins under every recipe that the checkpoint may be trained with. `more` checkpoints may follow.
     fn check(&mut self, opened: Opened, more: bool) -> Result<Subject, String> {
-        let (mut subject, others) = self.prepare_likeliest(opened)?;
+        let (mut subject, others) = self.prepare_likeliest(opened, |given, files| {
+            [given.other_recipes_for(files), given.open_recipes_for(files)].concat()
+        })?;
         let more = more || !others.is_empty();
         let examine = |subject: &Subject| {
             self.examiner.examine(subject, &|visit| self.kept_rows.visit(subject, more, self.progress, visit))
@@ -127,19 +130,25 @@ impl<'a> Auditor<'a> {
                 &recipe,
             )?;
             let likeliest = (replace(&mut subject.tables.recipe, recipe), replace(&mut subject.data, data));
+            ckpt_audit_models::plan(&mut subject.tables);
             examination.add(examine(&subject));
             (subject.tables.recipe, subject.data) = likeliest;
+            ckpt_audit_models::plan(&mut subject.tables);
         }
         examination.enter(&mut self.report);
         Ok(subject)
     }
 
-    /// The checkpoint with its likeliest recipe, and the other recipes.
-    fn prepare_likeliest(&mut self, opened: Opened) -> Result<(Subject, Vec<Recipe>), String> {
+    /// The checkpoint with its likeliest recipe, and the `others`.
+    fn prepare_likeliest(
+        &mut self,
+        opened: Opened,
+        others: fn(&Given, &[&Checkpoint]) -> Vec<Recipe>,
+    ) -> Result<(Subject, Vec<Recipe>), String> {
         let base = self.base_of(&opened)?;
         let base_config = base.iter().flat_map(|base| &base.scanned.files).filter(|file| file.name() == "config.json");
         let sources: Vec<_> = base_config.chain(&opened.files).collect();
-        let (recipe, others) = (self.given.recipe_for(&sources), self.given.other_recipes_for(&sources));
+        let (recipe, others) = (self.given.recipe_for(&sources), others(&self.given, &sources));
         let folders = model_folders(&opened, base.as_ref().map(|base| &base.folder));
         let rows = self.request.data.clone().or_else(|| crate::captured::rows_of(&opened));
         let data = open_data(rows.as_deref(), &folders, &recipe)?;
@@ -147,14 +156,15 @@ impl<'a> Auditor<'a> {
         files.extend(strays);
         let scanned = Scanned::new(files, &label, &self.scanner, self.progress)?;
         let tables = scanned.tables(base.as_ref().map(|base| &base.scanned));
-        let tables = Tables { recipe, data: data.as_ref().map(Dataset::info), ..tables };
+        let mut tables = Tables { recipe, data: data.as_ref().map(Dataset::info), ..tables };
+        ckpt_audit_models::plan(&mut tables);
         Ok((Subject { label, scanned, base, folders, data, tables }, others))
     }
 
     fn base_of(&mut self, opened: &Opened) -> Result<Option<Rc<Base>>, String> {
         let Some(path) = self.request.base.clone().or_else(|| base::named_by(opened)) else { return Ok(None) };
         if self.last_base.as_ref().is_none_or(|last| last.path != path) {
-            let Opened { files, folder, .. } = match base::open_base(&path) {
+            let Opened { files, folder, .. } = match base::open_base(&path, opened) {
                 Ok(base) => base,
                 // The cache often holds a model's config without its weights.
                 Err(_) if self.request.base.is_none() => return Ok(None),

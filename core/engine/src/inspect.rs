@@ -8,6 +8,9 @@ use crate::discover::discover;
 use crate::load::{Opened, Scanned, open};
 use crate::{Progress, Request, Skipped, base};
 
+/// Measured, with the table that shows it.
+const BYTES_A_ROW: u64 = 3 << 10;
+
 #[derive(Debug, Default, Serialize)]
 pub struct Inspection {
     pub tensors: Vec<TensorRow>,
@@ -45,6 +48,7 @@ pub fn inspect(request: &Request, progress: &dyn Progress) -> Result<Inspection,
             let Opened { label, mut files, strays, .. } = opened;
             files.extend(strays);
             files.extend(base_config);
+            Scanned::check_room(&files, &label, BYTES_A_ROW)?;
             let tables = Scanned::new(files, &label, &scanner, progress)?.tables(None);
             inspection.tensors.extend(tables.tensors.iter().map(|tensor| row(tensor, &tables)));
             for file in &tables.files {

@@ -144,7 +144,9 @@ class AuditCallback(TrainerCallback):
             try:
                 write(path)
             except OSError as error:
-                raise AuditFailed(f"{failure}.\n\n{report}\n\nIt could not be kept in {path}: {error}", report) from error
+                raise AuditFailed(
+                    f"{failure}.\n\n{report}\n\nIt could not be kept in {path}: {error}", report
+                ) from error
             report = self._audit(path)
         self._judge(report, failure, path)
 

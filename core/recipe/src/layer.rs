@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ckpt_audit_sdk::{Setting, Source, Value};
 
-use crate::frameworks::{ANY_SETTING, Framework};
+use crate::frameworks::{ANY_SETTING, Framework, MORE_ARGUMENTS};
 
 /// The settings of one source, or of several laid over each other. Keys that start with `@` are switches whose
 /// meaning depends on the framework; they never reach a recipe.
@@ -23,8 +23,9 @@ pub(crate) fn setting(key: &str, value: impl Into<Value>, source: Source, place:
 }
 
 impl Layer {
+    /// A config that only shows its framework is not: it trains with the defaults.
     pub fn is_empty(&self) -> bool {
-        self.settings.keys().all(|key| key == ANY_SETTING)
+        self.frameworks.is_empty() && self.settings.keys().all(|key| key == ANY_SETTING || key == MORE_ARGUMENTS)
     }
 
     pub fn get(&self, key: &str) -> Option<&Setting> {

@@ -25,7 +25,7 @@ const CONFIG_KEYS: &[&str] = &[
 
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// Its keys that are read, here or by replay.
-const ADAPTER_KEYS: [&str; 4] = ["r", "lora_alpha", "target_modules", "modules_to_save"];
+const ADAPTER_KEYS: [&str; 5] = ["r", "lora_alpha", "use_rslora", "target_modules", "modules_to_save"];
 
 #[derive(Default)]
 pub(crate) struct Saved {

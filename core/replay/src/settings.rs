@@ -188,12 +188,23 @@ impl Settings {
             ("order", name_of(ORDERS, self.order)),
             ("loss_reduction", name_of(REDUCTIONS, self.reduces_by_step)),
             ("drop_empty", self.drop_empty.into()),
+        ];
+        entries.into_iter().chain(self.adapter_entries()).filter(|(_, value)| !value.is_null()).collect()
+    }
+
+    pub fn of_adapter(&self) -> Assignments {
+        self.adapter_entries().into_iter().filter(|(_, value)| !value.is_null()).collect()
+    }
+
+    fn adapter_entries(&self) -> [(&'static str, Value); 5] {
+        let names = |names: &[String]| if names.is_empty() { Value::Null } else { names.to_vec().into() };
+        [
             ("lora_r", self.lora_r.into()),
             ("lora_alpha", self.lora_alpha.into()),
-            ("lora_targets", when(!self.lora_targets.is_empty(), self.lora_targets.clone().into())),
-            ("modules_to_save", when(!self.modules_to_save.is_empty(), self.modules_to_save.clone().into())),
-        ];
-        entries.into_iter().filter(|(_, value)| !value.is_null()).collect()
+            ("lora_rslora", self.lora_rslora.into()),
+            ("lora_targets", names(&self.lora_targets)),
+            ("modules_to_save", names(&self.modules_to_save)),
+        ]
     }
 }
 

@@ -134,6 +134,10 @@ typedef struct AuditTensor {
     int64_t parameter;       /* optimizer state and gradients: the parameter's index, where certain */
     const AuditPart *const *parts; /* those that could be read; none for a tensor that is stored whole */
     size_t part_count;
+
+    /* Since 1.1. Empty if it is the last key of name. Else that key without what wrappers such as torch.compile, DDP and
+     * PEFT add; or, for optimizer state whose parameter is joined from several tensors, that parameter's name. */
+    AuditText parameter_name;
 } AuditTensor;
 
 /* Every kind but UNKNOWN and PICKLE_GLOBAL is a read failure: the run exits 2 unless a finding reports it. */
@@ -266,6 +270,107 @@ typedef struct AuditFinding {
     AuditValue evidence, change; /* maps, or null */
 } AuditFinding;
 
+enum AuditLoading {
+    AUDIT_LOADING_OPTIONAL = 0, /* nothing was saved for it, and nothing is known to be wrong with that */
+    AUDIT_LOADING_SAVED = 1,
+    AUDIT_LOADING_TIED = 2,
+    AUDIT_LOADING_MISSING = 3,     /* it stays random */
+    AUDIT_LOADING_OTHER_COUNT = 4, /* it is joined from tensors, such as experts', that are too few or too many */
+    AUDIT_LOADING_OTHER_SHAPE = 5,
+};
+
+typedef struct AuditParameter {
+    size_t size;
+    AuditText name;        /* in the loaded model */
+    const uint64_t *shape; /* by the config; 0 for a size that is not known */
+    size_t rank;
+    const size_t *tensors; /* that it is loaded from */
+    size_t tensor_count;
+    int64_t tied_to; /* index among the model's parameters */
+    uint32_t loading;
+    AuditText detail; /* for another count or shape: what the config gives, and what was found */
+} AuditParameter;
+
+enum AuditFit {
+    AUDIT_FIT_UNKNOWN = 0, /* there is no model to tell by */
+    AUDIT_FIT_FITS = 1,
+    AUDIT_FIT_NO_PLACE = 2,
+    AUDIT_FIT_WRAPPED = 3,    /* detail: the part of the name that is in the way */
+    AUDIT_FIT_UNPREFIXED = 4, /* detail: the prefix that the name lacks */
+    AUDIT_FIT_LEFT_OUT = 5,   /* detail: the setting that leaves its place out */
+};
+
+/* A tensor that loading would pass over. */
+typedef struct AuditStray {
+    size_t size;
+    size_t tensor;
+    uint32_t fit;
+    AuditText detail;
+} AuditStray;
+
+/* What from_pretrained would make of a config.json and the weights beside it. */
+typedef struct AuditModel {
+    size_t size;
+    uint32_t origin;
+    size_t config;        /* index into the file table */
+    AuditText class_name; /* empty if not known: the parameters are then those that the weights' structure calls for */
+    const AuditParameter *const *parameters; /* under a known class, in the order of their registration */
+    size_t parameter_count;
+    const AuditStray *const *strays;
+    size_t stray_count;
+} AuditModel;
+
+/* One adapted module. Its update is B * A * alpha / divisor. */
+typedef struct AuditLora {
+    size_t size;
+    AuditText name;
+    int64_t a, b, weight; /* indices into the tensor table */
+    uint32_t is_embedding;
+    int64_t rank; /* as configured */
+    AuditText rank_place;
+    uint32_t has_alpha;
+    double alpha;
+    AuditText alpha_place;
+    double divisor; /* the rank, or its root under rsLoRA; 0 if not known */
+    uint32_t fit;
+    AuditText detail;
+} AuditLora;
+
+typedef struct AuditAdapter {
+    size_t size;
+    int64_t config;                  /* adapter_config.json, in the file table */
+    const AuditLora *const *modules; /* those with a saved matrix */
+    size_t module_count;
+    const AuditLora *const *unsaved; /* those that the targets name, and that have none */
+    size_t unsaved_count;
+    const AuditLora *planned;        /* NULL, or the rank and scale of an adapter with no saved matrix */
+    const AuditStray *const *strays; /* other tensors that PEFT would pass over */
+    size_t stray_count;
+    const AuditParameter *const *missing; /* what its task or modules_to_save need, and nothing supplies */
+    size_t missing_count;
+} AuditAdapter;
+
+typedef struct AuditTrainable {
+    size_t size;
+    int64_t weight; /* AUDIT_NONE if it is no one tensor for certain, or an adapter that is only planned */
+    const size_t *moments;
+    size_t moment_count;
+    uint32_t dtype;   /* that it trains in */
+    AuditText set_by; /* the key of the setting that decided the dtype; empty if it is as stored */
+} AuditTrainable;
+
+/* Which parameters the model has, and which of them train. */
+typedef struct AuditPlan {
+    size_t size;
+    const AuditModel *const *models;
+    size_t model_count;
+    const AuditAdapter *adapter; /* never NULL; empty if there is none */
+    const AuditTrainable *const *trainables;
+    size_t trainable_count;
+    uint32_t trains_adapter; /* 1 if an adapter trains, on a frozen model */
+    uint32_t master_dtype;   /* of the copies that the optimizer updates; AUDIT_DTYPE_UNKNOWN if it keeps none */
+} AuditPlan;
+
 /* One checkpoint. Pass context to each function. */
 typedef struct AuditRun {
     size_t size;
@@ -303,6 +408,7 @@ typedef struct AuditRun {
     /* Settings that only running a config would give; value is the text as written. Skip a rule that needs one. */
     const AuditSetting *const *unresolved;
     size_t unresolved_count;
+    const AuditPlan *plan;
 } AuditRun;
 
 /* A threshold or switch that users set in audit.toml. The name "severity" is taken. */

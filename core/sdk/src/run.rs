@@ -5,7 +5,7 @@ use crate::abi::raw::{ENCODING_FLOAT32, ENCODING_STORED};
 use crate::abi::{Connection, Tables};
 use crate::option::OptionType;
 use crate::{
-    Data, DeviceChunk, File, Observation, Observed, Origin, Recipe, Result, Row, Rule, RuleOption, Tensor, Value,
+    Data, DeviceChunk, File, Observation, Observed, Origin, Plan, Recipe, Result, Row, Rule, RuleOption, Tensor, Value,
 };
 
 /// One checkpoint, with all that is known of how it will be trained.
@@ -35,6 +35,11 @@ impl Run<'_> {
         &self.tables.recipe
     }
 
+    /// Which parameters the model has, and which of them train.
+    pub fn plan(&self) -> &Plan {
+        &self.tables.plan
+    }
+
     /// The training data, if `--data` was given.
     pub fn data(&self) -> Option<&Data> {
         self.tables.data.as_ref()
@@ -48,26 +53,23 @@ impl Run<'_> {
 
     /// The file with this name, such as `config.json`: the subject's own, or else its base's.
     pub fn file_named(&self, name: &str) -> Option<&File> {
-        self.files().iter().filter(|file| file.name() == name).min_by_key(|file| file.origin)
+        self.tables.file_named(name)
     }
 
     /// The manifest, if the checkpoint is a step that was captured from a live process. Its metadata lists the
     /// modules' calls, and its tensors have the dtypes that they trained in.
     pub fn captured_step(&self) -> Option<&File> {
-        self.file_named("captured-step.json")
+        self.tables.captured_step()
     }
 
     /// The weights that train in a captured step, as they were before its update.
     pub fn captured_weights(&self) -> impl Iterator<Item = &Tensor> {
-        let is_captured = self.captured_step().is_some();
-        self.subjects().filter(move |tensor| is_captured && self.files()[tensor.file].name() == "weights.safetensors")
+        self.tables.captured_weights()
     }
 
     /// Whether all files of the subject, or of its base, were given and read, so that an absent tensor means something.
     pub fn is_whole(&self, origin: Origin) -> bool {
-        let files = || self.files().iter().filter(|file| file.origin == origin);
-        let has_name = |part: &str| files().any(|file| file.name().contains(part));
-        !files().any(File::is_damaged) && (!has_name("-of-") || has_name(".index."))
+        self.tables.is_whole(origin)
     }
 
     /// Every observation of one kind, with its file.
@@ -88,6 +90,9 @@ impl Run<'_> {
         let saved_under = tensor.container().rsplit('/').next().unwrap_or_default();
         match (self.parameter_of(tensor), tensor.position) {
             (Some(parameter), Some(_)) => format!("{} of {}", tensor.key(), parameter.key()),
+            (None, Some(_)) if !tensor.parameter_name.is_empty() => {
+                format!("{} of {}", tensor.key(), tensor.parameter_name)
+            }
             (None, Some(_)) if saved_under.contains('.') => format!("{} of {saved_under}", tensor.key()),
             (None, Some(position)) => format!("{} of parameter #{position} {:?}", tensor.key(), tensor.shape),
             (_, None) => tensor.name.clone(),
@@ -96,13 +101,7 @@ impl Run<'_> {
 
     /// A metadata value as a number, whether it was saved as one or as a tensor of one element.
     pub fn number(&self, value: &Value) -> Option<f64> {
-        let Value::Tensor(index) = value else { return value.as_f64() };
-        let stats = self.tensors().get(*index).filter(|tensor| tensor.numel() == 1)?.stats?;
-        Some(match (stats.pos_inf, stats.neg_inf) {
-            (0, 0) => stats.max,
-            (0, _) => f64::NEG_INFINITY,
-            _ => f64::INFINITY,
-        })
+        self.tables.number(value)
     }
 
     /// Streams a range of a tensor's elements as float32, in row-major order and in bounded memory.

@@ -199,6 +199,8 @@ pub struct Tensor {
     pub parameter: Option<usize>,
     /// The pieces that could be read. Empty for a tensor that is stored whole in its own file.
     pub parts: Vec<Part>,
+    /// What [`plain_key`](Self::plain_key) gives, or empty if that is the [`key`](Self::key).
+    pub parameter_name: String,
 }
 
 impl Tensor {
@@ -210,6 +212,12 @@ impl Tensor {
     /// The last key of the name: `layers.0.weight` in `model/layers.0.weight`.
     pub fn key(&self) -> &str {
         self.name.rsplit_once('/').map_or(&self.name, |(_, key)| key)
+    }
+
+    /// The key without what wrappers such as `torch.compile`, DDP and PEFT add to it. For optimizer state whose
+    /// parameter is joined from several tensors as it loads, that parameter's name.
+    pub fn plain_key(&self) -> &str {
+        if self.parameter_name.is_empty() { self.key() } else { &self.parameter_name }
     }
 
     /// The name before the last key: `model` in `model/layers.0.weight`.

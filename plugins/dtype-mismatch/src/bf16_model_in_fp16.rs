@@ -14,6 +14,9 @@ pub const RULE: Rule = Rule::new(
 
 pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<()> {
     let recipe = run.recipe();
+    if !report.needs(&RULE, recipe, &["dtype", "autocast"]) {
+        return Ok(());
+    }
     let keys: Vec<_> = ["dtype", "autocast"].into_iter().filter(|key| cast_by(run, key) == Some(Dtype::F16)).collect();
     let elements = |only: Option<Dtype>| {
         weights(run).filter(|t| only.is_none_or(|dtype| t.dtype == dtype)).map(|t| t.numel() as f64).sum::<f64>()
@@ -35,7 +38,7 @@ pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<
         );
         let finding = Finding::warning(&RULE, message).fix("compute in bfloat16").evidence("share", share);
         // Weights that train would lose their updates in bfloat16, so only the arithmetic should move there.
-        let trains_them = !recipe.flag("master_weights") && trainables.all.iter().any(|t| t.set_by == Some("dtype"));
+        let trains_them = run.plan().master_dtype.is_none() && trainables.all.iter().any(|t| t.set_by == Some("dtype"));
         report.add(match trains_them && *first == "dtype" {
             true => finding.change("dtype", "float32").change("autocast", "bfloat16"),
             false => keys.iter().fold(finding, |finding, key| finding.change(key, "bfloat16")),

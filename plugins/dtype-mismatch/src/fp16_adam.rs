@@ -1,6 +1,7 @@
 use ckpt_audit_sdk::text::count;
 use ckpt_audit_sdk::{Dtype, Finding, Report, Result, Rule, Run, Severity, Value};
 
+use crate::scaler_on_half;
 use crate::trainables::{self, Trainable, Trainables};
 
 pub const RULE: Rule = Rule::new(
@@ -9,10 +10,11 @@ pub const RULE: Rule = Rule::new(
     "Adam divides by the root of the squared gradient's mean, plus eps, and PyTorch does so in the parameter's dtype. \
      In float16 the square of an ordinary gradient underflows to 0, and so does any eps under 3e-8. The first step \
      then divides by zero: the first loss is finite and the second is NaN, at any learning rate.\n\n\
-     It is an error when eps rounds to 0, or the saved state is damaged already. With a larger eps or a fused kernel \
-     it is a warning: the loss stays finite, but the second moment is still lost, and updates are many times too \
-     large. It is also a warning when no optimizer was named, and a note when nothing says that the model will be \
-     trained, or what it is loaded as. A frozen float16 model under a float32 adapter is healthy, and so are float16 \
+     It is an error when eps rounds to 0, when the saved state is damaged already, and under a fused kernel, which is \
+     Trainer's default: that keeps eps, and its second update is up to 230,000 times the rate. With a larger eps it is \
+     a warning: the loss stays finite, but the second moment is still lost, and updates are many times too large. It \
+     is also a warning when no optimizer was named, and a note when nothing says that the model will be trained, or \
+     what it is loaded as. A frozen float16 model under a float32 adapter is healthy, and so are float16 \
      weights with master copies or under another optimizer.\n\n\
      Keep what trains in float32 and compute under autocast, or use a trainer that keeps master weights. Raising eps \
      is no cure.",
@@ -27,12 +29,12 @@ pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<
     let recipe = run.recipe();
     let half: Vec<_> = trainables.all.iter().filter(|trainable| trainable.dtype == Dtype::F16).collect();
     let optimizer = recipe.value("optimizer").as_str().unwrap_or("adamw");
-    if !recipe.training {
-        report.inapplicable(&RULE, "no training settings");
-    } else if trainables.all.is_empty() {
-        report.inapplicable(&RULE, "no trainable weights");
+    let is_adam = matches!(optimizer, "adamw" | "adam" | "nadam" | "radam" | "adamax");
+    if !trainables.can_judge(&RULE, run, &["optimizer"], report) || run.plan().master_dtype.is_some() || !is_adam {
+        return Ok(());
     }
-    if recipe.flag("master_weights") || !matches!(optimizer, "adamw" | "adam" | "nadam" | "radam" | "adamax") {
+    // The scaler stops the run before the fused kernel can do harm, and has the same cure.
+    if recipe.flag("fused") && !half.is_empty() && scaler_on_half::refused(run, trainables).len() == half.len() {
         return Ok(());
     }
     match (recipe.training, half.is_empty()) {
@@ -55,9 +57,9 @@ fn judge(run: &Run, half: &[&Trainable], optimizer: &str) -> Finding {
     let eps = recipe.value("eps").as_f64().unwrap_or(1e-8);
     let loses_eps = eps <= ROUNDS_TO_ZERO && !recipe.flag("fused");
     let is_damaged = half.iter().any(|trainable| is_damaged(trainable));
-    let is_certain =
-        recipe.known("optimizer").is_some() && half[0].set_by.is_none_or(|key| recipe.known(key).is_some());
-    let severity = if is_damaged || loses_eps && is_certain { Severity::Error } else { Severity::Warning };
+    let is_certain = recipe.known("optimizer").is_some() && trainables::is_certain(run, half[0]);
+    let is_ruinous = loses_eps || recipe.flag("fused");
+    let severity = if is_damaged || is_ruinous && is_certain { Severity::Error } else { Severity::Warning };
 
     let effect = match (loses_eps, recipe.flag("fused")) {
         (true, _) => format!(

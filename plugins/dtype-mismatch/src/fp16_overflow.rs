@@ -14,19 +14,21 @@ pub const RULE: Rule = Rule::new(
 
 const LARGEST: f64 = 65504.0;
 
-pub fn check(run: &Run, _: &Trainables, report: &mut Report) -> Result<()> {
+pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<()> {
     let peak = |tensor: &Tensor| tensor.stats.map_or(0.0, |stats| stats.max_abs());
     let is_model_state = |t: &Tensor| t.dtype.is_float() && (t.role == Role::Weight || t.name.contains("running_"));
     let keys = ["dtype", "trainable_dtype", "autocast"];
-    if keys.iter().all(|key| run.recipe().get(key).is_none()) {
+    let has_large = run.tensors().iter().any(|tensor| is_model_state(tensor) && peak(tensor) > LARGEST);
+    let is_unresolved = |key: &&str| run.recipe().unresolved.iter().any(|setting| setting.key == *key);
+    if has_large && !report.needs(&RULE, run.recipe(), &keys) {
+        return Ok(());
+    } else if keys.iter().all(|key| run.recipe().get(key).is_none() && !is_unresolved(key)) {
         report.inapplicable(&RULE, "no setting names a dtype");
     }
     for key in keys.into_iter().filter(|key| cast_by(run, key) == Some(Dtype::F16)) {
         let is_cast = |tensor: &Tensor| match key {
             "dtype" => true,
-            "trainable_dtype" => {
-                is_lora(tensor) || !run.subjects().any(is_lora) && run.recipe().get("lora_r").is_none()
-            }
+            "trainable_dtype" => is_lora(tensor) || !trainables.is_adapter,
             _ => tensor.shape.len() >= 2 && !tensor.name.contains("embed"),
         };
         let over: Vec<_> =

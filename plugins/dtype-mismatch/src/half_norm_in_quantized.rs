@@ -26,10 +26,12 @@ pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<
     } else if !weights(run).any(is_norm) && !recipe.is("quantize", "none") {
         report.inapplicable(&RULE, "no norms");
     }
-    if !recipe.training || norms.is_empty() || recipe.is("quantize", "none") {
+    let is_packed = run.tensors().iter().any(|tensor| tensor.role == Role::PackedBits && tensor.position.is_none());
+    let needed = [("dtype", is_packed || recipe.get("quantize").is_some()), ("quantize", !norms.is_empty())];
+    let needed: Vec<_> = needed.into_iter().filter_map(|(key, is_needed)| is_needed.then_some(key)).collect();
+    if !recipe.training || recipe.is("quantize", "none") || !report.needs(&RULE, recipe, &needed) || norms.is_empty() {
         return Ok(());
     }
-    let is_packed = run.tensors().iter().any(|tensor| tensor.role == Role::PackedBits && tensor.position.is_none());
     let names = fold_names(norms.iter().map(|tensor| &tensor.name));
     if recipe.get("quantize").is_some() || is_packed {
         let cause = recipe.get("quantize").map_or("as stored".to_owned(), |setting| setting.cite());

@@ -9,6 +9,7 @@ mod fp16_overflow;
 mod half_norm_in_quantized;
 mod lost_updates;
 mod odd_dtype;
+mod scaler_on_half;
 mod trainables;
 mod unscaled_fp16;
 mod zeroed_norm;
@@ -22,6 +23,7 @@ impl Plugin for DtypeMismatch {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     const SUMMARY: &str = "Checks dtypes against the optimizer and the recipe";
     const RULES: &[Rule] = &[
+        scaler_on_half::RULE,
         fp16_adam::RULE,
         lost_updates::RULE,
         fp16_overflow::RULE,
@@ -34,8 +36,9 @@ impl Plugin for DtypeMismatch {
     ];
 
     fn check(run: &Run, report: &mut Report) -> Result<()> {
-        let trainables = trainables::Trainables::find(run);
+        let trainables = trainables::Trainables::of(run);
         [
+            scaler_on_half::check,
             fp16_adam::check,
             lost_updates::check,
             fp16_overflow::check,

@@ -10,7 +10,7 @@ pub const RULE: Rule = Rule::new(
      step under half of the gap to the next value rounds away. The loss stays finite and barely falls.\n\n\
      It is a warning when the peak rate is that small for more than `share` of the trainable weights, judged on a \
      sample of each tensor. Tensors that are still all zero, such as a new adapter's B, are left out. Half-precision \
-     weights that are frozen or have master copies are healthy, as are Kahan sums and stochastic rounding.\n\n\
+     weights that are frozen or have float32 master copies are healthy, as are Kahan sums and stochastic rounding.\n\n\
      Keep what trains in float32 and compute under autocast, or use a trainer that keeps master weights.",
 )
 .options(&[&SHARE]);
@@ -21,16 +21,15 @@ const PLACES: u64 = 4;
 
 pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<()> {
     let recipe = run.recipe();
-    let half: Vec<_> = trainables.all.iter().filter(|trainable| trainable.dtype.is_half()).collect();
     if recipe.is("optimizer", "adamw-compensated") {
         report.inapplicable(&RULE, "the optimizer makes up for rounding");
         return Ok(());
-    } else if !recipe.training {
-        report.inapplicable(&RULE, "no training settings");
-    } else if trainables.all.is_empty() {
-        report.inapplicable(&RULE, "no trainable weights");
     }
-    if !recipe.training || recipe.flag("master_weights") || half.is_empty() {
+    // What counts is the copy that the optimizer adds to.
+    let master = run.plan().master_dtype;
+    let updated = |trainable: &Trainable| master.unwrap_or(trainable.dtype);
+    let half: Vec<_> = trainables.all.iter().filter(|trainable| updated(trainable).is_half()).collect();
+    if !trainables.can_judge(&RULE, run, &["lr", "master_dtype"], report) || !recipe.training || half.is_empty() {
         return Ok(());
     }
     let Some(rate) = recipe.value("lr").as_f64().filter(|&rate| rate > 0.0) else {
@@ -41,10 +40,11 @@ pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<
     let (mut stuck, mut total) = (0.0, 0.0);
     for trainable in &trainables.all {
         let size = trainable.weight.map_or(1.0, |weight| weight.numel() as f64);
-        if !trainable.dtype.is_half() {
+        if !updated(trainable).is_half() {
             total += size;
         } else if let sample @ [_, ..] = &sample(run, trainable)?[..] {
-            stuck += size * sample.iter().filter(|&&weight| rate < gap(weight, trainable.dtype) / 2.0).count() as f64
+            stuck += size
+                * sample.iter().filter(|&&weight| rate < gap(weight, updated(trainable)) / 2.0).count() as f64
                 / sample.len() as f64;
             total += size;
         }
@@ -52,16 +52,27 @@ pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<
     if total == 0.0 {
         report.skip(&RULE, "no finite values of the trainable weights are at hand");
     } else if stuck / total > run.option(&RULE, &SHARE) {
+        let subject = match master {
+            Some(dtype) if recipe.get("master_dtype").is_some() => {
+                format!("the master weights are {dtype} ({})", recipe.cite("master_dtype"))
+            }
+            Some(dtype) => format!("the master weights are {dtype} (as stored)"),
+            None => format!("{}, with no float32 master copy", trainables::describe(run, &half)),
+        };
         let message = format!(
-            "{}, with no float32 master copy. A step of the peak rate, {} ({}), rounds away for {} of the trainable weights, so they will not move",
-            trainables::describe(run, &half),
+            "{subject}. A step of the peak rate, {} ({}), rounds away for {} of the trainable weights, so they will not move",
             Value::from(rate),
             recipe.cite("lr"),
             percent(stuck / total),
         );
         let finding =
             Finding::warning(&RULE, message).fix("keep what trains in float32").tensors(trainables::tensors(&half));
-        report.add(trainables.cure(run, finding.evidence("lr", rate).evidence("share", stuck / total)));
+        let finding = finding.evidence("lr", rate).evidence("share", stuck / total);
+        report.add(if master.is_some() {
+            finding.change("master_dtype", "float32")
+        } else {
+            trainables.cure(run, finding)
+        });
     }
     Ok(())
 }

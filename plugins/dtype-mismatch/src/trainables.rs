@@ -1,17 +1,16 @@
-//! Which tensors will train, and in what dtype.
-
-use std::collections::HashMap;
+//! The plan's trainables, with their tensors at hand, and what the rules say of them.
 
 use ckpt_audit_sdk::text::{self, count, fold_names};
-use ckpt_audit_sdk::{Dtype, Finding, Recipe, Role, Run, Source, Tensor};
+use ckpt_audit_sdk::{Dtype, Finding, Recipe, Report, Role, Rule, Run, Source, Tensor};
+
+/// The settings that decide what trains, and in which dtype.
+const DECIDING: [&str; 4] = ["dtype", "trainable_dtype", "master_weights", "lora_r"];
 
 pub struct Trainable<'a> {
-    /// `None` for optimizer state whose parameter is not certain, and for an adapter that is only planned.
     pub weight: Option<&'a Tensor>,
     pub moments: Vec<&'a Tensor>,
     pub dtype: Dtype,
-    /// The setting that decided the dtype; `None` when it is as stored.
-    pub set_by: Option<&'static str>,
+    pub set_by: Option<&'a str>,
 }
 
 pub struct Trainables<'a> {
@@ -37,72 +36,41 @@ pub fn cast_by(run: &Run, key: &str) -> Option<Dtype> {
 
 /// The float weights of the model, with its base.
 pub fn weights<'a>(run: &'a Run) -> impl Iterator<Item = &'a Tensor> {
-    run.tensors().iter().filter(|tensor| is_float_weight(tensor))
+    run.tensors().iter().filter(|tensor| tensor.role == Role::Weight && tensor.dtype.is_float())
 }
 
-fn is_float_weight(tensor: &Tensor) -> bool {
-    tensor.role == Role::Weight && tensor.dtype.is_float()
+/// Whether its dtype is more than a guess at a plain loop.
+pub fn is_certain(run: &Run, trainable: &Trainable) -> bool {
+    trainable.set_by.is_none_or(|key| run.recipe().known(key).is_some())
 }
 
 impl<'a> Trainables<'a> {
-    pub fn find(run: &'a Run) -> Self {
-        let recipe = run.recipe();
-        let own: Vec<_> = run.subjects().filter(|tensor| is_float_weight(tensor)).collect();
-        let has_adapter = own.iter().any(|tensor| is_lora(tensor));
-        // A saved adapter stays as stored, whatever its base is loaded as.
-        let deciding = |is_lora: bool, least: Source| {
-            let keys = ["trainable_dtype", "dtype"].into_iter().take(if is_lora { 1 } else { 2 });
-            keys.filter(|key| recipe.get(key).is_some_and(|setting| setting.source >= least))
-                .find_map(|key| Some((recipe.dtype(key)?, Some(key))))
-        };
+    pub fn of(run: &'a Run) -> Self {
+        let tensors = run.tensors();
+        let all = run.plan().trainables.iter().map(|planned| Trainable {
+            weight: planned.weight.map(|index| &tensors[index]),
+            moments: planned.moments.iter().map(|&index| &tensors[index]).collect(),
+            dtype: planned.dtype,
+            set_by: Some(planned.set_by.as_str()).filter(|key| !key.is_empty()),
+        });
+        Self { all: all.collect(), is_adapter: run.plan().trains_adapter }
+    }
 
-        let is_moment = |t: &&Tensor| matches!(t.role, Role::FirstMoment | Role::SecondMoment) && t.dtype.is_float();
-        let mut moments: Vec<_> = run.subjects().filter(is_moment).collect();
-        if is_captured(run) {
-            let mut by_parameter = HashMap::<_, Vec<_>>::new();
-            moments.iter().for_each(|&moment| by_parameter.entry(moment.parameter).or_default().push(moment));
-            let of_weight = |weight: &'a Tensor| {
-                let (dtype, set_by) = deciding(is_lora(weight), Source::Config).unwrap_or((weight.dtype, None));
-                let moments = by_parameter.remove(&Some(weight.index)).unwrap_or_default();
-                Trainable { weight: Some(weight), moments, dtype, set_by }
-            };
-            let trained = run.captured_weights().filter(|weight| is_float_weight(weight));
-            return Self { all: trained.map(of_weight).collect(), is_adapter: recipe.get("trainable_dtype").is_some() };
+    /// Whether a rule about half-precision trainables has something to judge. It needs the settings that decide them
+    /// and, if any is in half precision, `others`.
+    pub fn can_judge(&self, rule: &Rule, run: &Run, others: &[&str], report: &mut Report) -> bool {
+        let recipe = run.recipe();
+        if !recipe.training {
+            report.inapplicable(rule, "no training settings");
+        } else if self.all.is_empty() {
+            report.inapplicable(rule, "no trainable weights");
         }
-        if !moments.is_empty() {
-            // PyTorch keeps moments in their parameter's dtype, so they show it even if the weights were cast on saving.
-            let of_parameter = |moments: &[&'a Tensor]| {
-                let weight = run.parameter_of(moments[0]);
-                let (dtype, set_by) =
-                    deciding(weight.map_or(has_adapter, is_lora), Source::Config).unwrap_or((moments[0].dtype, None));
-                Trainable { weight, moments: moments.to_vec(), dtype, set_by }
-            };
-            let owner = |moment: &&'a Tensor| (moment.file, moment.position, moment.container());
-            moments.sort_by_key(|moment| (moment.file, moment.position));
-            let same_parameter = |a: &&'a Tensor, b: &&'a Tensor| owner(a) == owner(b);
-            return Self { all: moments.chunk_by(same_parameter).map(of_parameter).collect(), is_adapter: has_adapter };
-        }
-        if !has_adapter && recipe.get("lora_r").is_some() {
-            let (dtype, set_by) = deciding(true, Source::Default).unwrap_or((Dtype::F32, None));
-            let mut all = vec![Trainable { weight: None, moments: Vec::new(), dtype, set_by }];
-            let is_saved_whole = |weight: &&Tensor| {
-                let module = format!(".{}.", weight.key());
-                recipe.value("modules_to_save").items().iter().any(|name| module.contains(&format!(".{name}.")))
-            };
-            all.extend(own.into_iter().filter(is_saved_whole).map(|weight| {
-                let (dtype, set_by) = deciding(false, Source::Default).unwrap_or((weight.dtype, None));
-                Trainable { weight: Some(weight), moments: Vec::new(), dtype, set_by }
-            }));
-            return Self { all, is_adapter: true };
-        }
-        let of_weight = |weight: &'a Tensor| {
-            let (dtype, set_by) = deciding(has_adapter, Source::Default).unwrap_or((weight.dtype, None));
-            Trainable { weight: Some(weight), moments: Vec::new(), dtype, set_by }
-        };
-        Self {
-            all: own.into_iter().filter(|tensor| !has_adapter || is_lora(tensor)).map(of_weight).collect(),
-            is_adapter: has_adapter,
-        }
+        let has_half = self.all.iter().any(|trainable| trainable.dtype.is_half());
+        let has_half = has_half || run.plan().master_dtype.is_some_and(Dtype::is_half);
+        // An adapter keeps its own dtype, whatever its base is loaded as.
+        let is_only_lora = self.is_adapter && self.all.iter().all(|it| it.weight.is_none_or(is_lora));
+        let deciding = &DECIDING[usize::from(is_only_lora)..if has_half { DECIDING.len() } else { 2 }];
+        report.needs(rule, recipe, &[deciding, if has_half { others } else { &[] }].concat())
     }
 
     /// Adds the settings that keep what trains in float32.

@@ -18,7 +18,10 @@ pub fn check(run: &Run, _: &Trainables, report: &mut Report) -> Result<()> {
         report.inapplicable(&RULE, "no training settings");
     } else if is_captured(run) && recipe.get("loss_scale").is_none() {
         report.inapplicable(&RULE, "no backward pass was captured");
-    } else if recipe.is("autocast", "float16") && is_unscaled(recipe) {
+    } else if report.needs(&RULE, recipe, &["autocast", "loss_scale"])
+        && recipe.is("autocast", "float16")
+        && is_unscaled(recipe)
+    {
         let message = format!(
             "float16 autocast ({}) runs with no loss scale ({}), so small gradients vanish and an overflowing step is not skipped",
             recipe.cite("autocast"),

@@ -1,110 +1,114 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use ckpt_audit_sdk::text::{fold_names, list, split_layer};
-use ckpt_audit_sdk::{Finding, Report, Result, Role, Rule, Run, Tensor};
-
-use crate::model::Model;
-use crate::placeholder_tensor::is_placeholder;
+use ckpt_audit_sdk::text::{count, fold_names};
+use ckpt_audit_sdk::{Finding, Fit, Loading, Model, Parameter, Report, Result, Role, Rule, Run, Tensor};
 
 pub const RULE: Rule = Rule::new(
     "config-mismatch",
-    "Shapes or layers disagree with config.json",
-    "from_pretrained builds the model from config.json and then loads the weights. Another shape stops it, and a \
-     missing layer is left random. Resizing the embedding and then copying the old config is the usual cause.\n\n\
-     A difference is an error. Every linear layer is checked for Llama, Mistral, Qwen, Gemma, Granite and SmolLM; \
-     the vocabulary and the number of layers also for GPT-2, GPT-NeoX, Phi-3, BERT and RoBERTa; and the vocabulary \
-     for T5, BART and Whisper. A model with code of its own is not judged.\n\n\
-     Use the config that was saved with these weights.",
+    "from_pretrained would not load these weights under this config.json",
+    "from_pretrained builds the model from config.json, and then fills it by name. Another shape stops it. A weight \
+     that it does not find is left random, and one that it has no place for is dropped, with only a line in the log. \
+     The usual causes are a save made through torch.compile, DDP or an unmerged PEFT model, a save of one rank or of \
+     the trainable weights only, and the config of another model.\n\n\
+     It is an error when a weight would stay random or has another shape, when there are fewer or more layers or \
+     experts than the config gives, and when quantized codes have no quantization_config. A tied weight that is saved \
+     under either name is healthy, as are a model without its head's prefix and extra tensors such as a value head.\n\n\
+     Every class of transformers is checked, with the renames that it applies. For any other model the rule goes by \
+     structure: a wrapper's prefix, the number of layers and experts, and one layer unlike the others.\n\n\
+     Unwrap or merge the model and save it again, or use the config that was saved with these weights.",
 );
 
-const LAYERS_CHECKED: &[&str] = &["gpt2", "gpt_neox", "phi3", "bert", "roberta", "xlm-roberta", "distilbert"];
-const VOCABULARY_CHECKED: &[&str] = &["t5", "bart", "whisper"];
-
-/// A size that the config implies, with the keys that it comes from.
-type Expected = Option<(u64, String)>;
+const MOST_CLAUSES: usize = 3;
 
 pub fn check(run: &Run, report: &mut Report) -> Result<()> {
-    let has_layers = |model: &Model| model.is_llama_like() || LAYERS_CHECKED.contains(&model.model_type);
-    let is_known = |model: &Model| has_layers(model) || VOCABULARY_CHECKED.contains(&model.model_type);
-    let (known, unknown): (Vec<_>, Vec<_>) = Model::all(run).partition(is_known);
-    if known.is_empty() {
-        let unknown = unknown.first().map(|model| format!("the model type {} is not known", model.model_type));
-        report
-            .inapplicable(&RULE, unknown.as_deref().unwrap_or("no config.json of a standard model beside the weights"));
+    let models = &run.plan().models;
+    if models.is_empty() {
+        report.inapplicable(&RULE, "no config.json of a model beside the weights");
     }
-    for model in known {
-        let wrong = wrong_shapes(&model);
-        let mut problems: Vec<_> = (wrong.iter())
-            .map(|((says, found), tensors)| {
-                format!("{says}, but the size is {found} in {}", fold_names(tensors.iter().map(|t| &t.name)))
-            })
-            .collect();
-        problems.extend(wrong_layers(&model).filter(|_| has_layers(&model)));
-        if !problems.is_empty() {
-            problems.truncate(3);
-            let finding = Finding::error(&RULE, format!("config.json gives {}", problems.join("; ")));
-            let fix = "use the config.json that was saved with these weights, or correct it";
-            report.add(finding.fix(fix).file(model.config_file).tensors(wrong.into_values().flatten()));
-        }
+    for model in models {
+        let findings = [wrapped(run, model).or_else(|| disagreeing(run, model)), without_quantization(run, model)];
+        findings.into_iter().flatten().for_each(|finding| report.add(finding.file(&run.files()[model.config])));
     }
     Ok(())
 }
 
-fn wrong_shapes<'a>(model: &Model<'a>) -> BTreeMap<(String, u64), Vec<&'a Tensor>> {
-    let size = |key: &str| model.config.get(key).as_u64().map(|size| (size, format!("{key} = {size}")));
-    let hidden = size("hidden_size").or(size("n_embd")).or(size("d_model"));
-    let heads_of = |key: &str| -> Expected {
-        let (heads, derived) = (size(key)?.0, hidden.as_ref()?.0.checked_div(size("num_attention_heads")?.0));
-        let takes_default = model.model_type == "qwen3" || model.model_type.starts_with("gemma");
-        let width = model.config.get("head_dim").as_u64().or(derived.filter(|_| !takes_default))?;
-        Some((heads.checked_mul(width)?, format!("{key} = {heads} of width {width}")))
-    };
-    let (vocabulary, inner) = (size("vocab_size"), size("intermediate_size"));
-    let (queries, keys) = (heads_of("num_attention_heads"), heads_of("num_key_value_heads"));
-
-    let mut wrong: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    let embedding = model.embedding().map(|tensor| tensor.index);
-    for &tensor in model.tensors.iter().filter(|t| t.role == Role::Weight && t.shape.len() == 2 && !is_placeholder(t)) {
-        let expected = match tensor.name.strip_suffix(".weight").and_then(|module| module.rsplit('.').next()) {
-            _ if Some(tensor.index) == embedding => [&vocabulary, &hidden],
-            _ if !model.is_llama_like() => continue,
-            Some("lm_head") => [&vocabulary, &hidden],
-            Some("q_proj") => [&queries, &hidden],
-            Some("k_proj" | "v_proj") => [&keys, &hidden],
-            Some("o_proj") => [&hidden, &queries],
-            Some("gate_proj" | "up_proj") => [&inner, &hidden],
-            Some("down_proj") => [&hidden, &inner],
-            _ => continue,
-        };
-        // Multimodal models often keep their language model's type, and their other towers have other widths.
-        if tensor.name.contains("vis") || tensor.name.contains("audio") {
-            continue;
-        }
-        let mut sizes =
-            expected.iter().zip(&tensor.shape).filter_map(|(expected, found)| Some((expected.as_ref()?, *found)));
-        if let Some(((_, says), found)) = sizes.find(|((wanted, _), found)| wanted != found) {
-            wrong.entry((says.clone(), found)).or_default().push(tensor);
-        }
-    }
-    wrong
+fn missing(model: &Model) -> Vec<&Parameter> {
+    model.parameters.iter().filter(|parameter| parameter.loading == Loading::Missing).collect()
 }
 
-fn wrong_layers(model: &Model) -> Option<String> {
-    let (key, wanted) = ["num_hidden_layers", "n_layer", "n_layers"]
-        .iter()
-        .find_map(|key| Some((key, model.config.get(key).as_u64()?)))?;
-    let stacks = ["model.layers.", "layers.", "transformer.h.", "h.", "gpt_neox.layers."];
-    let is_stack = |before: &str| {
-        stacks.contains(&before) || before.ends_with("encoder.layer.") || before.ends_with("transformer.layer.")
+/// What is missing because of a wrapper is not reported again.
+fn wrapped(run: &Run, model: &Model) -> Option<Finding> {
+    let strays: Vec<_> = model.strays.iter().filter(|stray| stray.fit == Fit::Wrapped).collect();
+    let wrapper = &strays.first()?.detail;
+    let tensors = strays.iter().map(|stray| &run.tensors()[stray.tensor]);
+    let message = format!(
+        "the keys of {} keep a wrapper's {wrapper:?}, as in {}, so from_pretrained does not find them and leaves those weights random",
+        count(strays.len(), "tensor"),
+        run.tensors()[strays[0].tensor].name,
+    );
+    let fix = match run.plan().adapter.modules.is_empty() {
+        true => format!("strip {wrapper:?} from the keys, and unwrap the model before saving"),
+        false => "save the result of merge_and_unload(), or the adapter alone with PEFT's save_pretrained".to_owned(),
     };
-    let layers =
-        model.tensors.iter().filter_map(|tensor| split_layer(&tensor.name)).filter(|(before, ..)| is_stack(before));
-    let found: BTreeSet<u64> = layers.map(|(_, layer, _)| layer).collect();
-    let last = *found.last()?;
-    let absent: Vec<_> = (0..wanted.min(10_000)).filter(|layer| model.is_whole && !found.contains(layer)).collect();
-    match absent.is_empty() {
-        _ if last >= wanted => Some(format!("{key} = {wanted}, but the weights go up to layer {last}")),
-        false => Some(format!("{key} = {wanted}, but the weights lack layer {}", list(absent, 5))),
-        true => None,
+    Some(Finding::error(&RULE, message).fix(fix).evidence("wrapper", wrapper.as_str()).tensors(tensors))
+}
+
+fn disagreeing(run: &Run, model: &Model) -> Option<Finding> {
+    let misfits = model.parameters.iter().filter(|it| matches!(it.loading, Loading::OtherShape | Loading::OtherCount));
+    let left_out = model.strays.iter().filter(|stray| stray.fit == Fit::LeftOut);
+    let mut by_cause: BTreeMap<String, (Vec<&str>, Vec<&Tensor>)> = BTreeMap::new();
+    for parameter in misfits {
+        let (names, tensors) = by_cause.entry(format!("{} in", parameter.detail)).or_default();
+        names.push(&parameter.name);
+        tensors.extend(parameter.tensors.iter().map(|&index| &run.tensors()[index]));
     }
+    for stray in left_out {
+        let (names, tensors) = by_cause.entry(format!("{}, which leaves no place for", stray.detail)).or_default();
+        names.push(&run.tensors()[stray.tensor].name);
+        tensors.push(&run.tensors()[stray.tensor]);
+    }
+    let clauses = by_cause.iter().map(|(cause, (names, _))| format!("{cause} {}", fold_names(names)));
+    let clauses: Vec<_> = clauses.take(MOST_CLAUSES).collect();
+    let missing = missing(model);
+    let lack =
+        format!("the weights lack {}, which would load as random", fold_names(missing.iter().map(|it| &it.name)));
+    let (message, fix) = match (&clauses[..], &missing[..]) {
+        ([], []) => return None,
+        ([], [head]) if !head.detail.is_empty() => (
+            format!("config.json gives {}, and {lack}", head.detail),
+            "set tie_word_embeddings to true in config.json if the model was trained so, or save the model again, whole",
+        ),
+        ([], _) => (lack, "save the model again, whole, or use the config.json that was saved with these weights"),
+        (_, missing) => (
+            format!(
+                "config.json gives {}{}",
+                clauses.join("; "),
+                if missing.is_empty() { String::new() } else { format!("; and {lack}") }
+            ),
+            "use the config.json that was saved with these weights, or save the model again, whole",
+        ),
+    };
+    let finding =
+        Finding::error(&RULE, message).fix(fix).tensors(by_cause.into_values().flat_map(|(_, tensors)| tensors));
+    Some(finding.evidence("missing", missing.iter().map(|parameter| parameter.name.as_str()).collect::<Vec<_>>()))
+}
+
+/// Without it, codes are cast to floats as if they were weights, and their scales are dropped.
+fn without_quantization(run: &Run, model: &Model) -> Option<Finding> {
+    let config = &run.files()[model.config].metadata;
+    let mut keys = [config, config.get("text_config")].into_iter().flat_map(|config| config.entries());
+    let is_described =
+        keys.any(|(key, value)| (key.contains("quant") || key.contains("compression")) && !value.is_null());
+    let saved = model.parameters.iter().flat_map(|parameter| &parameter.tensors).map(|&index| &run.tensors()[index]);
+    let codes: Vec<_> = saved.filter(|tensor| tensor.role == Role::PackedBits || tensor.dtype.is_float8()).collect();
+    let drops_scales = model.strays.iter().any(|stray| run.tensors()[stray.tensor].role == Role::QuantizationScale);
+    (!is_described && drops_scales && !codes.is_empty() && !config.has("auto_map")).then(|| {
+        let names = fold_names(codes.iter().map(|tensor| &tensor.name));
+        let message = format!(
+            "config.json has no quantization_config, so the codes in {names} load as weights, without their scales"
+        );
+        Finding::error(&RULE, message)
+            .fix("restore quantization_config, or dequantize the model before saving")
+            .tensors(codes)
+    })
 }

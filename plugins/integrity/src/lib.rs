@@ -7,7 +7,6 @@ mod config_mismatch;
 mod incomplete_save;
 mod malformed;
 mod missing_shard;
-mod model;
 mod no_tensors;
 mod not_a_checkpoint;
 mod placeholder_tensor;

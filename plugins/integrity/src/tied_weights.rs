@@ -1,44 +1,32 @@
-use ckpt_audit_sdk::{Finding, Report, Result, Rule, Run, Tensor};
-
-use crate::model::Model;
+use ckpt_audit_sdk::{Finding, Parameter, Report, Result, Rule, Run, Tensor};
 
 pub const RULE: Rule = Rule::new(
     "tied-weights",
-    "The output head does not fit tie_word_embeddings",
-    "When the config ties the head to the embedding, a head that was trained or merged apart from it can be \
-     replaced as the model loads. When the config unties them and no head was saved, the model gets a random one.\n\n\
-     Either is a warning. A tied head that was not saved, or that is the embedding rounded to another dtype, is \
-     healthy.\n\n\
-     Set tie_word_embeddings in config.json to match the weights.",
+    "Weights that the config ties were saved with different values",
+    "When the config ties the head to the embedding, a head that was trained or merged apart from it is replaced as \
+     the model loads in transformers 4 and in most inference servers.\n\n\
+     This is a warning. A tied head that was not saved, or that is the embedding rounded to another dtype, is \
+     healthy. An untied head that was not saved is a config-mismatch.\n\n\
+     Set tie_word_embeddings to false in config.json.",
 );
 
 pub fn check(run: &Run, report: &mut Report) -> Result<()> {
-    let decoders = Model::all(run).filter(Model::is_decoder);
-    let decoders: Vec<_> = decoders.filter_map(|model| Some((model.embedding()?, model))).collect();
-    if decoders.is_empty() {
-        report.inapplicable(&RULE, "no causal language model with its config.json");
+    let models = &run.plan().models;
+    if models.iter().all(|model| model.class.is_empty()) {
+        report.inapplicable(&RULE, "no model of transformers' own with its config.json");
     }
-    for (embedding, model) in decoders {
-        let ties_by_default = model.model_type == "gpt2" || model.model_type.starts_with("gemma");
-        let is_tied = model.config.get("tie_word_embeddings").as_bool().or(ties_by_default.then_some(true));
-        let has_any_head = model.tensors.iter().any(|tensor| tensor.name.contains("lm_head"));
-        let finding = match (is_tied, model.ending("lm_head.weight")) {
-            (Some(true), Some(head)) if differ(run, head, embedding)? => Finding::warning(
-                &RULE,
-                format!("config.json ties {} to {}, but their values differ", head.name, embedding.name),
-            )
-            .fix("set tie_word_embeddings to false in config.json, so that both are loaded")
-            .tensors([head, embedding]),
-            (Some(false), None) if model.is_whole && !has_any_head && (model.is_llama_like() || ties_by_default) => {
-                Finding::warning(
-                    &RULE,
-                    "config.json unties the head, but no lm_head.weight was saved, so it will load as random",
-                )
-                .fix("set tie_word_embeddings to true in config.json if the model was trained so, or save the head")
+    let saved = |parameter: &Parameter| if let [only] = parameter.tensors[..] { run.tensors().get(only) } else { None };
+    for model in models {
+        let tied = |parameter: &Parameter| Some((saved(parameter)?, saved(model.parameters.get(parameter.tied_to?)?)?));
+        for (head, embedding) in model.parameters.iter().filter_map(tied) {
+            if differ(run, head, embedding)? {
+                let message = format!("config.json ties {} to {}, but their values differ", head.name, embedding.name);
+                let fix = "set tie_word_embeddings to false in config.json, so that both are loaded";
+                let finding = Finding::warning(&RULE, message).fix(fix).tensors([head, embedding]);
+                report.add(finding.file(&run.files()[model.config]));
+                break;
             }
-            _ => continue,
-        };
-        report.add(finding.file(model.config_file));
+        }
     }
     Ok(())
 }

@@ -18,8 +18,6 @@ const MODULES: &[&str] = &[
 ];
 /// Names that other embeddings have too, taken only when the config's vocabulary agrees.
 const VAGUE_MODULES: &[&str] = &["embeddings", "embedding", "embed"];
-/// What PEFT puts between a module's name and `weight`.
-const WRAPPERS: &[&str] = &["base_layer", "modules_to_save", "original_module", "token_adapter", "default"];
 const ELEMENTS_AT_ONCE: u64 = 1 << 20;
 const LANES: usize = 16;
 
@@ -46,7 +44,8 @@ pub fn find_positions<'a>(run: &'a Run) -> Option<&'a Tensor> {
 }
 
 fn module(tensor: &Tensor) -> Option<&str> {
-    tensor.name.strip_suffix("weight")?.rsplit(['.', '/']).skip(1).find(|part| !WRAPPERS.contains(part))
+    let name = if tensor.key() == "weight" { &tensor.name } else { tensor.plain_key() };
+    name.strip_suffix("weight")?.rsplit(['.', '/']).nth(1)
 }
 
 /// Whether LoRA training leaves the embedding as it is.

@@ -49,7 +49,7 @@ fn what_cannot_be_checked_is_named() {
 fn empty_rows_are_an_error_only_where_they_make_a_nan() {
     let (warning, error) = ("warning no-supervised-tokens", "error no-supervised-tokens");
     pattern(".xx.").finds(warning, "50%: rows 2, 3");
-    pattern(".xx.").set("batch_size", 2).finds(warning, "fill no batch");
+    pattern(".xx.").set("batch_size", 2).finds(warning, "fill no micro-batch");
     pattern("..xx").set("batch_size", 2).finds(error, "starts at row 3");
     pattern("..x").set("batch_size", 2).finds(warning, "short last");
     pattern("x.x").set("batch_size", 2).finds(error, "starts at row 3");

@@ -1,8 +1,7 @@
 use ckpt_audit_sdk::text::number;
 use ckpt_audit_sdk::{Finding, Report, Result, Role, Rule, RuleOption, Run, Tensor};
 
-use crate::adapter::{Adapter, names, tensors};
-use crate::base::{Base, fits};
+use crate::adapter::{Adapter, fits, lack_of_base, names, tensors};
 
 pub const RULE: Rule = Rule::new(
     "delta-too-large",
@@ -19,12 +18,12 @@ pub const RULE: Rule = Rule::new(
 const LIMIT: RuleOption<f64> = RuleOption::new("limit", "The largest ratio of update to weight that passes", 1.0);
 
 pub fn check(run: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
-    let (base, limit) = (Base::find(run), run.option(&RULE, &LIMIT));
+    let (lack, limit) = (lack_of_base(run), run.option(&RULE, &LIMIT));
     let (mut large, mut worst, mut unchecked, mut has_judged) = (Vec::new(), 0f64, None, false);
-    for module in adapter.modules.iter().filter(|module| module.rank().is_some()) {
-        match (module.pair(), adapter.scale(module), base.weight_of(module)) {
+    for module in adapter.modules.iter().filter(|module| module.saved_rank().is_some()) {
+        match (module.pair(), module.scale(), module.weight) {
             (_, None, _) => unchecked = unchecked.or(Some("alpha is unknown")),
-            (None, ..) | (.., None) => unchecked = unchecked.or(base.lack()),
+            (None, ..) | (.., None) => unchecked = unchecked.or(lack),
             (.., Some(weight)) if weight.role != Role::Weight || weight.dtype.is_float8() => {
                 unchecked = Some("the base is quantized");
             }

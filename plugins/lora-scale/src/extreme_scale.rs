@@ -9,8 +9,8 @@ pub const RULE: Rule = Rule::new(
     "The update is B·A times alpha / r, or alpha / sqrt(r) under rsLoRA. Usual scales lie between 1/128 and 4. At \
      0 the adapter does nothing and gets no gradient. A large one acts like a far larger learning rate, and can \
      overflow float16.\n\n\
-     A scale of 0, or one whose magnitude is above `limit`, is a warning. An adapter that is only planned is \
-     judged by the recipe.\n\n\
+     A scale of 0, or one whose magnitude is above `limit`, is a warning. A saved adapter is judged by the \
+     alpha that was saved with it, whatever a launch script says, and one that is only planned by the recipe.\n\n\
      For a new adapter set alpha to r or twice r. For a trained one, restore the alpha that it was trained with.",
 )
 .options(&[&LIMIT]);
@@ -21,38 +21,40 @@ pub fn check(run: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
     let recipe = run.recipe();
     let limit = run.option(&RULE, &LIMIT);
     let is_extreme = |scale: f64| scale == 0.0 || !(-limit..=limit).contains(&scale);
-    let extreme: Vec<_> =
-        adapter.modules.iter().filter(|module| adapter.scale(module).is_some_and(is_extreme)).collect();
-    let planned =
-        recipe.value("lora_alpha").as_f64().zip(recipe.value("lora_r").as_u64()).filter(|_| adapter.modules.is_empty());
-    if planned.is_none() && adapter.modules.iter().all(|module| adapter.scale(module).is_none()) {
+    let planned = run.plan().adapter.planned.as_ref();
+    if planned.is_some()
+        && adapter.config.is_none()
+        && !report.needs(&RULE, recipe, &["lora_r", "lora_alpha", "lora_rslora"])
+    {
+        return Ok(());
+    }
+    let scaled =
+        || adapter.modules.iter().map(|module| (&**module, module.saved_rank())).chain(planned.map(|it| (it, it.rank)));
+    if scaled().all(|(lora, _)| lora.scale().is_none()) {
         report.inapplicable(&RULE, "alpha or the rank is unknown");
     }
-    let Some((alpha, rank)) = extreme.first().and_then(|module| module.alpha.zip(module.rank())).or(planned) else {
-        return Ok(());
-    };
-    let scale = adapter.scale_of(alpha, rank);
-    if !is_extreme(scale) {
-        return Ok(());
-    }
+    let mut judged = scaled().filter_map(|(lora, rank)| Some((lora, lora.alpha?, rank?, lora.scale()?)));
+    let Some((first, alpha, rank, scale)) = judged.find(|(.., scale)| is_extreme(*scale)) else { return Ok(()) };
 
-    let is_from_recipe = recipe.value("lora_alpha").as_f64() == Some(alpha);
-    let cause = if is_from_recipe { format!(" ({})", recipe.cite("lora_alpha")) } else { String::new() };
+    let extreme: Vec<_> = adapter.modules.iter().filter(|module| module.scale().is_some_and(is_extreme)).collect();
     let place = if extreme.len() == adapter.modules.len() {
         String::new()
     } else {
         format!(" in {}", names(extreme.iter().copied()))
     };
     let effect = if scale == 0.0 { "the adapter does nothing" } else { "every update is magnified that much" };
+    let root = if first.divisor == Some(rank as f64) { "" } else { ", under rsLoRA," };
     let message = format!(
-        "alpha = {}{cause} at rank {rank} gives a scale of {}{place}, so {effect}",
+        "alpha = {} ({}) at rank {rank}{root} gives a scale of {}{place}, so {effect}",
         number(alpha),
+        first.alpha_place,
         number(scale)
     );
     let finding = Finding::warning(&RULE, message)
         .fix("restore the alpha that it was trained with or, for a new adapter, use a usual one");
     let finding = finding.evidence("scale", scale).tensors(tensors(extreme));
-    let usual_alpha = (2.0 * rank as f64).min((limit / adapter.scale_of(1.0, rank)).floor()).max(1.0);
+    let usual_alpha = (2.0 * rank as f64).min((limit * first.divisor.unwrap_or(1.0)).floor()).max(1.0);
+    let is_from_recipe = recipe.value("lora_alpha").as_f64() == Some(alpha);
     report.add(if is_from_recipe { finding.change("lora_alpha", usual_alpha) } else { finding });
     Ok(())
 }

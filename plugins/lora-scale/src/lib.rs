@@ -3,11 +3,11 @@
 #![forbid(unsafe_code)]
 
 mod adapter;
-mod base;
 mod base_mismatch;
 mod delta_too_large;
 mod extreme_scale;
 mod missing_alpha;
+mod missing_head;
 mod no_adapter;
 mod rank_mismatch;
 #[cfg(test)]
@@ -20,7 +20,7 @@ use ckpt_audit_sdk::{Plugin, Report, Result, Rule, Run};
 const NEED_TENSORS: &[Rule] = &[
     unpaired::RULE,
     rank_mismatch::RULE,
-    base_mismatch::RULE,
+    missing_head::RULE,
     untrained::RULE,
     missing_alpha::RULE,
     delta_too_large::RULE,
@@ -37,6 +37,7 @@ impl Plugin for LoraScale {
         unpaired::RULE,
         rank_mismatch::RULE,
         base_mismatch::RULE,
+        missing_head::RULE,
         untrained::RULE,
         extreme_scale::RULE,
         missing_alpha::RULE,
@@ -44,12 +45,13 @@ impl Plugin for LoraScale {
     ];
 
     fn check(run: &Run, report: &mut Report) -> Result<()> {
-        let adapter = adapter::Adapter::find(run);
+        let adapter = adapter::Adapter::of(run);
         if adapter.modules.is_empty() {
-            // These two also judge an adapter that is only described, or only planned.
+            // These also judge an adapter that is only described, or only planned.
             no_adapter::check(run, &adapter, report)?;
+            base_mismatch::check(run, &adapter, report)?;
             extreme_scale::check(run, &adapter, report)?;
-            if adapter.config.is_none() && run.recipe().get("lora_r").is_none() {
+            if run.plan().adapter.planned.is_none() {
                 report.inapplicable_all("no LoRA adapter");
             }
             NEED_TENSORS.iter().for_each(|rule| report.inapplicable(rule, "no LoRA tensors"));
@@ -60,6 +62,7 @@ impl Plugin for LoraScale {
             unpaired::check,
             rank_mismatch::check,
             base_mismatch::check,
+            missing_head::check,
             untrained::check,
             extreme_scale::check,
             missing_alpha::check,

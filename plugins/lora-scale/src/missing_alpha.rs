@@ -15,14 +15,12 @@ pub const RULE: Rule = Rule::new(
      Save adapter_config.json or the alpha tensors with the adapter.",
 );
 
-pub fn check(run: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
-    let ranks: BTreeSet<_> = adapter.modules.iter().filter_map(Module::rank).collect();
+pub fn check(_: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
+    let ranks: BTreeSet<_> = adapter.modules.iter().filter_map(Module::saved_rank).collect();
     if ranks.is_empty() {
         report.inapplicable(&RULE, "no module has a rank");
     }
-    // diffusers keeps a whole config in the header.
-    let has_alpha = adapter.modules.iter().any(|module| module.alpha.is_some())
-        || run.files().iter().any(|file| file.metadata.has("lora_adapter_metadata"));
+    let has_alpha = adapter.modules.iter().any(|module| module.alpha.is_some());
     if ranks.len() > 1 && !has_alpha {
         let message = format!(
             "the adapter has ranks {} and no alpha, so each loader will guess the modules' scales",

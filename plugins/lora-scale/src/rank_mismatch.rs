@@ -12,11 +12,12 @@ pub const RULE: Rule = Rule::new(
      Use the config that was saved with the adapter, or set r to the tensors' rank.",
 );
 
-pub fn check(run: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
+pub fn check(_: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
     if adapter.modules.iter().all(|module| module.pair().is_none()) {
         report.inapplicable(&RULE, "no module has both of its matrices");
     }
-    let is_torn = |module: &&Module| module.rank().is_none() && module.pair().is_some_and(|(a, b)| !is_merged(a, b));
+    let is_torn =
+        |module: &&Module| module.saved_rank().is_none() && module.pair().is_some_and(|(a, b)| !is_merged(a, b));
     let torn: Vec<_> = adapter.modules.iter().filter(is_torn).collect();
     if let Some((a, b)) = torn.first().and_then(|module| module.pair()) {
         let message =
@@ -26,12 +27,12 @@ pub fn check(run: &Run, adapter: &Adapter, report: &mut Report) -> Result<()> {
         report.add(finding.evidence("rank_a", a.shape[0]).evidence("rank_b", b.shape[1]).tensors(tensors(torn)));
     }
 
-    let ranks = adapter.modules.iter().filter_map(|module| Some((module, module.rank()?, module.configured_rank?)));
+    let ranks = adapter.modules.iter().filter_map(|module| Some((module, module.saved_rank()?, module.rank?)));
     let (differing, agreeing): (Vec<_>, Vec<_>) = ranks.partition(|(_, rank, configured)| rank != configured);
     // A training config may describe only one of a checkpoint's several adapters.
     let is_binding = !adapter.stacks_experts() && (adapter.config.is_some() || agreeing.is_empty());
-    if let Some(&(_, rank, configured)) = differing.first().filter(|_| is_binding) {
-        let (modules, cause) = (names(differing.iter().map(|(module, ..)| *module)), run.recipe().cite("lora_r"));
+    if let Some(&(first, rank, configured)) = differing.first().filter(|_| is_binding) {
+        let (modules, cause) = (names(differing.iter().map(|(module, ..)| *module)), &first.rank_place);
         let message =
             format!("the config gives rank {configured} ({cause}), but the tensors have rank {rank} in {modules}");
         let mut finding =

@@ -53,7 +53,8 @@ fn is_at_start(run: &Run) -> bool {
     let step = recorded.chain(of_optimizer).flatten().reduce(f64::max);
     if run.captured_step().is_some() {
         // A captured step shows whether the optimizer holds the adapter at all.
-        let trains = run.captured_weights().any(|weight| is_lora(weight.key()));
+        let mut trained = run.plan().trainables.iter().filter_map(|trainable| trainable.weight);
+        let trains = trained.any(|weight| is_lora(run.tensors()[weight].key()));
         return !run.recipe().training || trains && step.is_none_or(|step| step <= 1.0);
     }
     match step {

@@ -9,8 +9,8 @@ pub const RULE: Rule = Rule::new(
     "Adam's moments and SGD's momentum have their parameter's shape. load_state_dict only counts the parameters, \
      so state from another model, or from before the embedding was resized, loads and then fails at the first \
      step.\n\n\
-     A moment whose shape no weight has is a warning. Factored, projected and flattened state is not judged, and \
-     state that is not created yet is healthy.\n\n\
+     A moment whose shape no weight has is a warning. Factored, projected and flattened state is not judged. \
+     State that is not created yet is healthy, as is that of experts which train fused and are saved one by one.\n\n\
      Use the optimizer state that was saved with these weights, or start with fresh state.",
 );
 
@@ -29,9 +29,22 @@ pub fn check(run: &Run, report: &mut Report) -> Result<()> {
         report.skip(&RULE, "the weights are not at hand");
         return Ok(());
     }
-    let shapes: HashSet<_> =
-        run.tensors().iter().filter(|tensor| tensor.position.is_none()).map(|tensor| &tensor.shape).collect();
-    let strangers: Vec<_> = moments.into_iter().filter(|moment| !shapes.contains(&moment.shape)).collect();
+    let stored = run.tensors().iter().filter(|tensor| tensor.position.is_none()).map(|tensor| &tensor.shape[..]);
+    let loaded = run.plan().models.iter().flat_map(|model| &model.parameters).map(|parameter| &parameter.shape[..]);
+    let shapes: HashSet<_> = stored.chain(loaded).collect();
+    // Experts that are saved one by one may have been trained as one tensor.
+    let experts = run.subjects().filter(|tensor| tensor.position.is_none() && tensor.key().contains(".experts."));
+    let expert_sizes: HashSet<_> = experts.filter(|tensor| tensor.shape.len() == 2).map(Tensor::numel).collect();
+    let has_owner = |moment: &Tensor| match moment.shape[..] {
+        _ if moment.parameter.is_some() || !moment.parameter_name.is_empty() || shapes.contains(&moment.shape[..]) => {
+            true
+        }
+        // bitsandbytes' AdEMAMix stacks its two first moments.
+        [2, ref shape @ ..] if moment.key() == "state1" && shapes.contains(shape) => true,
+        [_, rows, columns] => [1, 2].iter().any(|parts| expert_sizes.contains(&(rows.saturating_mul(columns) / parts))),
+        _ => false,
+    };
+    let strangers: Vec<_> = moments.into_iter().filter(|moment| !has_owner(moment)).collect();
     if !strangers.is_empty() {
         let names = list(strangers.iter().map(|moment| run.describe(moment)), 3);
         let message =

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ckpt_audit_sdk::abi::raw;
-use ckpt_audit_sdk::{Dtype, Observed, Origin, Role, Severity, Side, Source};
+use ckpt_audit_sdk::{Dtype, Fit, Loading, Observed, Origin, Role, Severity, Side, Source};
 use serde_json::json;
 
 use super::{HEADER, PROBE, compile};
@@ -72,7 +72,7 @@ fn the_constants_are_the_same_in_c_and_rust() {
             rust.extend($enum::ALL.iter().map(|&variant| (name(variant), variant as u32)));
         )*};
     }
-    add!(Dtype, Role, Origin, Observed, Source, Side, Severity);
+    add!(Dtype, Role, Origin, Observed, Source, Side, Severity, Loading, Fit);
     let bodies = declarations(HEADER).into_values().collect::<Vec<_>>().join(",");
     let codes = bodies.split(',').filter_map(|entry| entry.split_once('='));
     assert_eq!(codes.map(|(name, code)| (name.to_owned(), code.parse().unwrap())).collect::<BTreeMap<_, _>>(), rust);

@@ -2,18 +2,22 @@
 
 use ckpt_audit_formats::{Checkpoint, ElementReader, Fault};
 use ckpt_audit_recipe::Given;
-use ckpt_audit_sdk::{Tensor, Value};
+use ckpt_audit_sdk::abi::Tables;
+use ckpt_audit_sdk::{File, Tensor, Value};
 
 pub fn consume(files: &[Checkpoint]) {
-    let mut table = Vec::new();
+    let mut tables = Tables::default();
     for (index, file) in files.iter().enumerate() {
         file.metadata.walk(&mut |_, node| assert!(!matches!(node, Value::Tensor(at) if *at >= file.tensors.len())));
         file.rank_files.iter().chain([file]).for_each(views_lie_in_their_blobs);
+        let mut described = File::default();
+        (described.index, described.path, described.metadata) = (index, file.name(), file.metadata.clone());
+        tables.files.push(described);
         for stored in &file.tensors {
             let mut tensor = Tensor::default();
-            (tensor.index, tensor.file, tensor.role) = (table.len(), index, stored.role.unwrap());
+            (tensor.index, tensor.file, tensor.role) = (tables.tensors.len(), index, stored.role.unwrap());
             (tensor.name, tensor.shape, tensor.position) = (stored.name.clone(), stored.shape.clone(), stored.position);
-            table.push(tensor);
+            tables.tensors.push(tensor);
         }
         for stored in file.tensors.iter().step_by(file.tensors.len() / 6 + 1) {
             let Ok(mut reader) = ElementReader::new(file, stored) else { continue };
@@ -24,8 +28,10 @@ pub fn consume(files: &[Checkpoint]) {
             }
         }
     }
-    ckpt_audit_layout::link(files, &mut table, &Value::Null);
-    Given::default().recipe_for(&files.iter().collect::<Vec<_>>());
+    ckpt_audit_models::describe(&mut tables);
+    ckpt_audit_models::link(files, &mut tables);
+    tables.recipe = Given::default().recipe_for(&files.iter().collect::<Vec<_>>());
+    ckpt_audit_models::plan(&mut tables);
 }
 
 fn views_lie_in_their_blobs(file: &Checkpoint) {

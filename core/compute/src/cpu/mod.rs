@@ -4,7 +4,7 @@
 
 mod fused;
 mod lanes;
-mod memory;
+pub mod memory;
 mod span;
 pub mod threads;
 

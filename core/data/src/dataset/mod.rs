@@ -122,18 +122,14 @@ impl Dataset {
             let cause = format!("it is past the limit of {SHOWN_TOKENS} tokens that can be shown; choose another row");
             return Err(Error::at_row(&self.path, number, cause));
         }
-        Ok(ShownRow::new(row, self.layouts.tokenizer_if_any(&self.path)?, self.layouts.max_length))
+        Ok(ShownRow::new(row, self.layouts.tokenizer_if_any(&self.path)?, self.layouts.cutting))
     }
 
     fn row(&self, number: u64) -> Result<OwnedRow, Error> {
         let mut next_chunk = self.chunks(Some(number));
         while let Some(chunk) = next_chunk()? {
             if let Some(row) = chunk.rows.into_iter().next() {
-<<<<<<< HEAD:core/data/src/dataset/mod.rs
                 return row;
-=======
-                return Ok(ShownRow::new(row?, self.layouts.tokenizer_if_any(&self.path)?, self.layouts.cutting));
->>>>>>> w-frameworks:core/data/src/dataset.rs
             }
         }
         let numbering = "rows count from 1, and in JSON Lines a row's number is its line";

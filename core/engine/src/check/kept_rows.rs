@@ -50,7 +50,9 @@ const LARGEST_TOKENIZER_FILE: u64 = 256 << 20;
 
 /// Each reading's rows under the fingerprint of what they depend on. `None` for those that were too large.
 #[derive(Default)]
-pub(super) struct KeptRows(RefCell<Vec<(u64, Option<Rc<Vec<u8>>>)>>);
+pub(super) struct KeptRows(RefCell<Vec<(u64, Option<Encoded>)>>);
+
+type Encoded = Rc<Vec<u8>>;
 
 impl KeptRows {
     /// Streams the subject's rows. They are kept only if `more` readings may follow.

@@ -5,8 +5,6 @@ use std::collections::HashMap;
 use ckpt_audit_sdk::Tensor;
 use ckpt_audit_sdk::abi::Tables;
 
-/// What DistributedDataParallel, `torch.compile`, FSDP and activation checkpointing put in a parameter's name.
-const WRAPPERS: [&str; 4] = ["module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
 /// Where a training checkpoint keeps the weights that an export would hold, as against an average or a teacher.
 const MODEL_CONTAINERS: [&str; 5] = ["", "model", "module", "state_dict", "model_state_dict"];
 
@@ -62,12 +60,9 @@ fn is_same_name(a: &str, b: &str) -> bool {
     a == b || is_inside(a, b) || is_inside(b, a)
 }
 
-fn unwrapped(key: &str) -> String {
-    key.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".")
-}
-
 fn state_of_parameter(tensor: &Tensor, tables: &Tables) -> Option<String> {
-    let parameter = unwrapped(tables.tensors[tensor.parameter?].key());
+    let joined = Some(tensor.parameter_name.as_str()).filter(|name| tensor.position.is_some() && !name.is_empty());
+    let parameter = joined.or_else(|| Some(tables.tensors[tensor.parameter?].plain_key()))?;
     Some(format!("{parameter}/{}/{}", tensor.role, tensor.position.map_or("", |_| tensor.key())))
 }
 
@@ -88,7 +83,7 @@ fn model_key(tensor: &Tensor, tables: &Tables) -> Option<String> {
 }
 
 fn key(tensor: &Tensor, _: &Tables) -> Option<String> {
-    (tensor.position.is_none() && tensor.parameter.is_none()).then(|| unwrapped(tensor.key()))
+    (tensor.position.is_none() && tensor.parameter.is_none()).then(|| tensor.plain_key().to_owned())
 }
 
 fn key_and_shape(tensor: &Tensor, tables: &Tables) -> Option<String> {

@@ -18,6 +18,9 @@ use crate::supplier::StoredTensors;
 use crate::{Device, Progress, Request, Skipped, base};
 use distance::Distance;
 
+/// Measured, with the JSON that shows it.
+const BYTES_A_PAIR: u64 = 2 << 10;
+
 #[derive(Debug, Serialize)]
 pub struct Diff {
     pub before: String,
@@ -110,6 +113,7 @@ impl Side {
     /// A damaged file is refused, since the tensors that it has lost would pass for removed.
     fn open(path: &Path, request: &Request, diff: &mut Diff) -> Result<Self, String> {
         let (opened, unread) = the_checkpoint(path)?;
+        Scanned::check_room(&opened.files, path, BYTES_A_PAIR)?;
         diff.skipped.extend(unread);
         let base_config = base::config_for(&opened, request);
         let unscanned = Scanned::unscanned(opened.files.into_iter().chain(base_config).collect());

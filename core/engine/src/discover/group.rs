@@ -100,6 +100,7 @@ pub(super) fn group(
         let config =
             sidecar(folder, "config.json", expectation).or_else(|| sidecar(above()?, "config.json", expectation));
         unit.files.extend(config);
+        unit.files.extend(stem.and_then(|_| sidecar(folder, "modules.json", Expectation::Possible)));
         if stem == Some(0) || count == 1 && is_whole_folder {
             unit.files.extend(sidecar(folder, "adapter_config.json", Expectation::Checkpoint));
         }

@@ -6,6 +6,7 @@ use std::path::Path;
 use ckpt_audit_formats::Checkpoint;
 use ckpt_audit_scan::{Scanner, scan, workload};
 use ckpt_audit_sdk::abi::Tables;
+use ckpt_audit_sdk::text::{bytes, count};
 use ckpt_audit_sdk::{File, Origin, Part, Stats, Tensor, Value};
 
 use crate::Progress;
@@ -45,24 +46,34 @@ impl Scanned {
         Ok(Self { files, stats, fragment_stats })
     }
 
+    /// Refuses a command that takes `bytes_each` for every tensor of these files, if there is no room for that.
+    pub fn check_room(files: &[Checkpoint], label: &Path, bytes_each: u64) -> Result<(), String> {
+        let tensors: u64 = files.iter().map(|file| file.tensors.len() as u64).sum();
+        match ckpt_audit_compute::free_host_memory().filter(|&free| free < tensors * bytes_each) {
+            None => Ok(()),
+            Some(free) => Err(format!(
+                "{}: listing {} would take about {} of memory, and {} is available; use a larger machine",
+                label.display(),
+                count(tensors, "tensor"),
+                bytes(tensors * bytes_each),
+                bytes(free)
+            )),
+        }
+    }
+
     /// For a command that reads the values in its own way.
     pub fn unscanned(files: Vec<Checkpoint>) -> Self {
         let none = |files: &[Checkpoint]| files.iter().map(|file| vec![None; file.tensors.len()]).collect();
         Self { stats: none(&files), fragment_stats: files.iter().map(|file| none(&file.rank_files)).collect(), files }
     }
 
-    pub fn config(&self) -> Option<&Value> {
-        self.files.iter().find(|file| file.name() == "config.json").map(|file| &file.metadata)
-    }
-
-    /// The tables of a subject and, after it, its base. The recipe and the data are left for the caller.
+    /// The tables of a subject and, after it, its base. The recipe, what follows from it and the data are left for the
+    /// caller.
     pub fn tables(&self, base: Option<&Self>) -> Tables {
         let mut tables = Tables::default();
         let files = self.files.iter().chain(base.iter().flat_map(|base| &base.files));
         tables.tensors.reserve(files.map(|file| file.tensors.len()).sum());
         self.add_to(&mut tables, Origin::Subject);
-        let config = self.config().or(base.and_then(Self::config)).unwrap_or(&Value::Null);
-        ckpt_audit_layout::link(&self.files, &mut tables.tensors, config);
         base.into_iter().for_each(|base| base.add_to(&mut tables, Origin::Base));
         let mut first = 0;
         for (scanned, origin) in [(self, Origin::Subject)].into_iter().chain(base.map(|base| (base, Origin::Base))) {
@@ -73,6 +84,8 @@ impl Scanned {
         }
         let observations = tables.files.iter_mut().flat_map(|file| &mut file.observations);
         observations.enumerate().for_each(|(id, seen)| seen.id = id);
+        ckpt_audit_models::describe(&mut tables);
+        ckpt_audit_models::link(&self.files, &mut tables);
         tables
     }
 

@@ -105,11 +105,11 @@ impl Task<'_> {
             }
         };
         add_recorded(&mut run, manifest);
-        if !step.replayed.is_empty() {
-            if let Some(class) = optimizer.get("class").as_str().filter(|class| !class.starts_with("torch.optim.")) {
-                run.notes.push(format!("the optimizer is {class}; replay computes what PyTorch's own would"));
-                replayed.caveats.left_out.push(format!("the code of {class}"));
-            }
+        if !step.replayed.is_empty()
+            && let Some(class) = optimizer.get("class").as_str().filter(|class| !class.starts_with("torch.optim."))
+        {
+            run.notes.push(format!("the optimizer is {class}; replay computes what PyTorch's own would"));
+            replayed.caveats.left_out.push(format!("the code of {class}"));
         }
 
         let change = self.change();

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use ckpt_audit_layout::is_average;
+use ckpt_audit_models::names::is_average;
 use ckpt_audit_replay::{Adapter, SavedState, Source, Stored, Weight};
 use ckpt_audit_sdk::text::{count, is_lora};
 use ckpt_audit_sdk::{Dtype, Origin, Role, Tensor, Value};

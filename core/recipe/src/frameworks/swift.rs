@@ -59,6 +59,8 @@ fn resolve(draft: &mut Draft) {
     if is_megatron {
         draft.default("@bf16", true);
         draft.keep_masters();
+        // Its targets are Megatron's modules, which a saved model does not have.
+        draft.layer.settings.remove("lora_targets");
     } else {
         draft.mix_precision();
     }

@@ -7,13 +7,19 @@ use crate::KEYS;
 use crate::layer::Layer;
 use crate::vocabulary::{Kind, kind_of_any};
 
-/// The switch for something unresolved that may hold any setting, such as `$ARGS`.
+/// The switch for something unresolved that may hold any setting, such as `--config $FILE`.
 pub(crate) const ANY_SETTING: &str = "@any_setting";
+/// The switch for arguments such as `"$@"`, taken as none. The dtype stays open, since most faults turn on it.
+pub(crate) const MORE_ARGUMENTS: &str = "@more_arguments";
 
 /// Turns layered settings into a recipe.
 pub(crate) fn resolve(layer: Layer, is_training: bool, has_adapter: bool) -> Recipe {
     let mut layer = Layer { settings: layer.settings, frameworks: layer.frameworks, ..Layer::default() };
-    let wholes = [(layer.settings.remove(ANY_SETTING), &KEYS[..]), deepspeed::take_unread_config(&mut layer)];
+    let wholes = [
+        (layer.settings.remove(ANY_SETTING), &KEYS[..]),
+        (layer.settings.remove(MORE_ARGUMENTS), &["dtype"]),
+        deepspeed::take_unread_config(&mut layer),
+    ];
     let open: Vec<_> = layer.settings.extract_if(.., |_, known| is_unresolved(known)).map(|(_, open)| open).collect();
     let outcome = |values: &[Value]| {
         let mut layer = layer.clone();

@@ -3,7 +3,7 @@
 use ckpt_audit_sdk::{Setting, Source, Value};
 
 use super::{Entry, Found, NOTHING, Name, Words, is_among};
-use crate::frameworks::{ANY_SETTING, peft};
+use crate::frameworks::{ANY_SETTING, MORE_ARGUMENTS, peft};
 use crate::layer::setting;
 use crate::vocabulary::{Kind, is_plain_optimizer, kind_of_any};
 
@@ -44,7 +44,7 @@ impl<'a> Reader<'a> {
     pub(super) fn read(&mut self, entry: &Entry, names: &[&Name]) {
         let word = word_of(entry);
         if entry.depth() == 0 && entry.spelling.starts_with('$') {
-            return self.leave_all_unresolved(entry, &entry.spelling);
+            return self.leave_open(entry, MORE_ARGUMENTS, &entry.spelling);
         } else if word != "none" && self.read_reference(entry) && names.is_empty() {
             return;
         }
@@ -186,9 +186,13 @@ impl<'a> Reader<'a> {
         true
     }
 
-    /// For an entry that may hold any setting: a list of arguments, or a config that cannot be read.
+    /// For an entry that names a config which cannot be read.
     pub fn leave_all_unresolved(&mut self, entry: &Entry, text: &str) {
-        self.set(entry, ANY_SETTING, text);
+        self.leave_open(entry, ANY_SETTING, text);
+    }
+
+    fn leave_open(&mut self, entry: &Entry, switch: &str, text: &str) {
+        self.set(entry, switch, text);
         let (place, name) = (self.place(entry), &entry.spelling);
         self.found.layer.unread.push(format!("{place}: {name} is only known when the file runs, and may set anything"));
     }

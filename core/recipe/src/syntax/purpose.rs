@@ -64,6 +64,12 @@ pub(super) fn words(name: &str) -> Vec<String> {
     spaced.split_whitespace().map(str::to_owned).collect()
 }
 
+/// Whether a function only scores a model. Such code branches a great deal, and sets nothing that trains.
+pub(super) fn only_evaluates(name: &str) -> bool {
+    let has = |stems: &[&str]| words(name).iter().any(|word| stems.iter().any(|stem| word.starts_with(stem)));
+    has(&["eval"]) && !has(TRAINING) && !has(&["arg", "config", "main"])
+}
+
 impl Purpose {
     /// The first verb decides, so `train_and_eval` trains and `prepare_train_data` does not.
     pub fn of(name: &str) -> Option<Self> {

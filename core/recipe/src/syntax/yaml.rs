@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use saphyr_parser::{Event, Parser};
+use granit_parser::{Event, Parser};
 
 use super::{MAX_DEPTH, Mistake, Node};
 
@@ -23,18 +23,18 @@ pub(super) fn parse(text: &str) -> Result<Node, Mistake> {
             event.map_err(|error| (error.marker().line(), format!("this is not valid YAML: {}", error.info())))?;
         let line = span.start.line();
         let (node, anchor) = match event {
-            Event::Scalar(text, _, anchor, _) => (Node::leaf(line, text.as_ref()), anchor),
-            Event::Alias(anchor) => {
+            Event::Scalar { value: text, anchor_id: anchor, .. } => (Node::leaf(line, text.as_ref()), anchor),
+            Event::Alias { anchor_id: anchor, .. } => {
                 (anchors.get(&anchor).map_or(Ok(Node::default()), |node| node.copy(line, &mut copied))?, 0)
             }
-            Event::SequenceStart(..) | Event::MappingStart(..) if open.len() >= MAX_DEPTH => {
+            Event::SequenceStart { .. } | Event::MappingStart { .. } if open.len() >= MAX_DEPTH => {
                 return Err((line, format!("it nests past the limit of {MAX_DEPTH} levels")));
             }
-            Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
+            Event::SequenceStart { anchor_id: anchor, .. } | Event::MappingStart { anchor_id: anchor, .. } => {
                 open.push(Open { line, anchor, items: Vec::new() });
                 continue;
             }
-            Event::SequenceEnd if let Some(Open { line, anchor, items }) = open.pop() => {
+            Event::SequenceEnd { .. } if let Some(Open { line, anchor, items }) = open.pop() => {
                 let is_merged =
                     open.last().is_some_and(|parent| parent.items.len() % 2 == 1 && is_merge(parent.items.last()));
                 // Of the mappings in `<<: [*a, *b]`, the first wins.
@@ -45,7 +45,9 @@ pub(super) fn parse(text: &str) -> Result<Node, Mistake> {
                     false => (Node::list(line, items), anchor),
                 }
             }
-            Event::MappingEnd if let Some(Open { line, anchor, items }) = open.pop() => (mapping(line, items), anchor),
+            Event::MappingEnd { .. } if let Some(Open { line, anchor, items }) = open.pop() => {
+                (mapping(line, items), anchor)
+            }
             _ => continue,
         };
         if anchor != 0 {

@@ -1,9 +1,10 @@
 //! Makes modules from saved tensors, and decides each parameter's dtype and whether it trains.
 
 use ckpt_audit_compute::Precision;
+use ckpt_audit_models::Casts;
 use ckpt_audit_sdk::{Value, text};
 
-use super::lora::{LoraSettings, is_named};
+use super::lora::LoraSettings;
 use super::names::Names;
 use super::quantized::{self, Quantizer};
 use super::{Architecture, HEAD, Model};
@@ -15,7 +16,7 @@ use crate::{Caveats, Error, Result, SavedState, Source, Subject, Weight};
 pub struct Builder<'a> {
     settings: &'a Settings,
     source: &'a dyn Source,
-    lora: LoraSettings<'a>,
+    lora: LoraSettings,
     quantizer: Quantizer<'a>,
     weights: Names<'a>,
     adapter: Names<'a>,
@@ -30,20 +31,12 @@ impl<'a> Builder<'a> {
             Some(adapter) => (&adapter.config, adapter.weights.iter().chain(inside).collect()),
             None => (&Value::Null, inside),
         };
-        let lora = LoraSettings::new(config, settings)?;
+        let lora = LoraSettings::new(config, &subject.config, settings)?;
         if !config.is_null() && !adapter.iter().any(|weight| weight.name.contains(".lora_")) {
             return Err(Error::Adapter(
                 "it holds no LoRA tensors; replay the base model with --set lora_r=RANK to try a new adapter"
                     .to_owned(),
             ));
-        }
-        let is_saved_so = config.get("use_rslora").as_bool() == Some(true);
-        if settings.lora_rslora.is_some_and(|is_on| is_on != is_saved_so) && (lora.is_planned() || !adapter.is_empty())
-        {
-            return Err(Error::Setting(format!(
-                "replay implements rsLoRA (use_rslora) only as adapter_config.json saves it; give the same scale with \
-                 --set lora_rslora={is_saved_so} and a --set lora_alpha that makes up for the root of the rank"
-            )));
         }
         let (weights, adapter) = (Names::new(weights), Names::new(adapter));
         let quantizer = Quantizer::new(subject, settings);
@@ -51,7 +44,7 @@ impl<'a> Builder<'a> {
     }
 
     pub fn embedding(&mut self, site: &str, rows: usize, width: usize, padding: Option<u32>) -> Result<Embedding> {
-        if self.adapter.is_empty() && self.settings.lora_targets.iter().any(|target| is_named(site, target)) {
+        if self.adapter.is_empty() && self.lora.names(site) {
             return Err(Error::Setting(format!(
                 "replay does not implement LoRA on an embedding ({site}); leave it out with --set lora_targets=NAMES"
             )));
@@ -145,7 +138,7 @@ impl<'a> Builder<'a> {
             notes.push(format!("config.json has no place for {}, which replay left out", text::fold_names(unused)));
             caveats.left_out.push(text::count(unused.len(), "saved tensor"));
         }
-        if self.lora.alpha().is_none() && self.parameters.iter().any(|parameter| parameter.kind == Kind::LoraA) {
+        if !self.lora.has_alpha() && self.parameters.iter().any(|parameter| parameter.kind == Kind::LoraA) {
             notes.push("no lora_alpha was found, so replay took peft's default of 8".to_owned());
             caveats.assumed.push("lora_alpha=8".to_owned());
         }
@@ -190,7 +183,11 @@ impl<'a> Builder<'a> {
     }
 
     fn dtype(&self, trains: bool) -> Option<Precision> {
-        self.settings.trainable_dtype.filter(|_| trains).or(self.settings.dtype)
+        self.casts().of(trains, false)
+    }
+
+    fn casts(&self) -> Casts<Precision> {
+        Casts { model: self.settings.dtype, trainable: self.settings.trainable_dtype }
     }
 
     /// Wraps a matrix in its saved or planned LoRA, if it has one.
@@ -207,7 +204,7 @@ impl<'a> Builder<'a> {
             }
             (Some(a), Some(b), _) => {
                 let rank = a.stored.shape.first().map_or(1, |&rank| rank.max(1) as usize);
-                let dtype = self.settings.trainable_dtype;
+                let dtype = self.casts().of(true, true);
                 let a = self.push_saved(&name_a, &[rank, inputs], Kind::LoraA, a, dtype, true);
                 let b = self.push_saved(&name_b, &[outputs, rank], Kind::LoraB, b, dtype, true);
                 (rank, a.map_err(Error::Adapter)?, b.map_err(Error::Adapter)?)
@@ -221,7 +218,7 @@ impl<'a> Builder<'a> {
     }
 
     fn push_new(&mut self, name: String, shape: [usize; 2], kind: Kind, start: Start) -> ParameterId {
-        let precision = self.settings.trainable_dtype.unwrap_or(Precision::F32);
+        let precision = self.casts().of(true, true).unwrap_or(Precision::F32);
         let (shape, saved) = (shape.into(), SavedState::default());
         self.parameters.push(Parameter {
             name,

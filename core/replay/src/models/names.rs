@@ -1,11 +1,9 @@
 //! Finds a parameter among saved tensors, whatever wrappers have done to its name.
 
+use ckpt_audit_models::names::plain;
 use ckpt_audit_sdk::text;
 
 use crate::Weight;
-
-/// What peft puts inside a name.
-const INSERTIONS: [&str; 3] = [".base_layer.", ".default.", ".modules_to_save."];
 
 pub struct Names<'a> {
     entries: Vec<Entry<'a>>,
@@ -19,8 +17,9 @@ struct Entry<'a> {
 
 impl<'a> Names<'a> {
     pub fn new(weights: impl IntoIterator<Item = &'a Weight>) -> Self {
-        let plain = |name: &str| INSERTIONS.iter().fold(name.to_owned(), |name, part| name.replace(part, "."));
-        let entries = weights.into_iter().map(|weight| Entry { plain: plain(&weight.name), weight, taken: false });
+        // Beside a copy that trains, peft keeps the module as it was, and never runs it.
+        let used = weights.into_iter().filter(|weight| !weight.name.contains(".original_module."));
+        let entries = used.map(|weight| Entry { plain: plain(&weight.name).into_owned(), weight, taken: false });
         Self { entries: entries.collect() }
     }
 

@@ -1,9 +1,9 @@
 //! Which linear layers bitsandbytes has quantized or will, and the dtype that each then computes in.
 
 use ckpt_audit_compute::Precision;
+use ckpt_audit_models::Targets;
 use ckpt_audit_sdk::{Dtype, Value, text};
 
-use super::lora::is_named;
 use crate::parameters::{Kind, Parameter, Start};
 use crate::settings::Settings;
 use crate::{Quantization, Subject};
@@ -37,7 +37,7 @@ impl<'a> Quantizer<'a> {
         model_dtype: Option<Precision>,
     ) -> bool {
         let is_skipped = match self.config.get("llm_int8_skip_modules") {
-            Value::List(names) => names.iter().any(|name| is_named(site, &name.to_string())),
+            names @ Value::List(_) => Targets::saved(names).lists(site),
             _ => site == "lm_head",
         };
         let kind = self.settings.quantize.filter(|_| !is_skipped && !self.was_saved_quantized);

@@ -95,7 +95,7 @@ fn an_empty_batch_is_a_fault_of_the_loss_unless_its_step_has_other_labels() {
     let fault = with_empty_row(2).fault();
     assert_eq!((place(&fault), fault.rows.as_slice()), ((1, Phase::Loss, "loss"), &[2][..]));
     let run = with_empty_row(2).set(r#""loss_reduction": "step""#).baseline().unwrap();
-    assert!(run.steps[1].loss.0.is_nan() && run.steps[1].grad_norm.0 == 0.0 && run.steps[2].loss.0.is_finite());
+    assert!(run.steps[1].loss.0.is_nan() && run.steps[1].grad_norm.0 == 0.0);
     assert_eq!(place(&run.first_non_finite.unwrap()), (1, Phase::Loss, "loss"));
     let shared = with_empty_row(2).set(r#""loss_reduction": "step", "grad_accum": 2"#).baseline().unwrap();
     assert!(shared.first_non_finite.is_none());

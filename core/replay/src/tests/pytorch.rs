@@ -46,7 +46,7 @@ fn check_training(name: &str, is_tight: bool) {
         fixture.places = Places::only(fixture.places.first.device.clone());
     }
     let settings = &Settings::new(&fixture.recipe, &fixture.rows).unwrap();
-    let model = Model::new(&fixture.subject, settings).unwrap();
+    let model = Model::new(&fixture.subject, &fixture.bytes, settings).unwrap();
     let batches = Batches::new(&fixture.rows, settings, model.architecture.sizes(), Some(0)).unwrap();
     let parameters = &load(&fixture, &model, settings);
     let has_room = !is_tight && parameters.device().is_gpu();
@@ -78,7 +78,7 @@ fn check_training(name: &str, is_tight: bool) {
 fn check_optimizer(name: &str) {
     let fixture = Fixture::open(name);
     let settings = &Settings::new(&fixture.recipe, &fixture.rows).unwrap();
-    let model = Model::new(&fixture.subject, settings).unwrap();
+    let model = Model::new(&fixture.subject, &fixture.bytes, settings).unwrap();
     let parameters = &load(&fixture, &model, settings);
     let mut stepper = Stepper::new(settings, parameters);
     let scale = if let LossScale::Fixed(scale) = settings.loss_scale { scale } else { 1.0 };

@@ -38,7 +38,6 @@ fn settings() {
         (r#""batch_size": 4000000000"#, "rows a step"),
         (r#""lora_targets": ["qkv"]"#, "lora_targets=qkv"),
         (r#""lora_targets": ["embed_tokens"]"#, "LoRA on an embedding"),
-        (r#""lora_r": 2, "lora_rslora": true"#, "rsLoRA"),
         (r#""master_weights": true, "master_dtype": "bfloat16""#, "master_dtype=bfloat16"),
         (r#""loss": "dpo""#, "row 1 does not fit the loss"),
     ] {

@@ -9,17 +9,8 @@ mod guest;
 pub mod host;
 mod panics;
 pub mod raw;
+mod tables;
 
 pub(crate) use guest::Connection;
 pub use guest::Descriptor;
-
-use crate::{Data, File, Recipe, Tensor};
-
-/// All that a plugin sees of a checkpoint without asking for values.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Tables {
-    pub files: Vec<File>,
-    pub tensors: Vec<Tensor>,
-    pub recipe: Recipe,
-    pub data: Option<Data>,
-}
+pub use tables::Tables;

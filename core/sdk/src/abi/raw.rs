@@ -60,7 +60,7 @@ c_structs! {
     AuditTensor {
         size: usize, file: usize, name: AuditText, dtype: u32, role: u32, origin: u32,
         shape: *const u64, rank: usize, stats: *const AuditStats, position: i64, parameter: i64,
-        parts: *const *const AuditPart, part_count: usize,
+        parts: *const *const AuditPart, part_count: usize, parameter_name: AuditText,
     }
     AuditObservation {
         size: usize, id: usize, kind: u32, subject: AuditText, detail: AuditText, amount: u64,
@@ -86,6 +86,31 @@ c_structs! {
         tensors: *const usize, tensor_count: usize, observations: *const usize, observation_count: usize,
         evidence: AuditValue, change: AuditValue,
     }
+    AuditParameter {
+        size: usize, name: AuditText, shape: *const u64, rank: usize, tensors: *const usize, tensor_count: usize,
+        tied_to: i64, loading: u32, detail: AuditText,
+    }
+    AuditStray { size: usize, tensor: usize, fit: u32, detail: AuditText }
+    AuditModel {
+        size: usize, origin: u32, config: usize, class_name: AuditText,
+        parameters: *const *const AuditParameter, parameter_count: usize,
+        strays: *const *const AuditStray, stray_count: usize,
+    }
+    AuditLora {
+        size: usize, name: AuditText, a: i64, b: i64, weight: i64, is_embedding: u32, rank: i64, rank_place: AuditText,
+        has_alpha: u32, alpha: f64, alpha_place: AuditText, divisor: f64, fit: u32, detail: AuditText,
+    }
+    AuditAdapter {
+        size: usize, config: i64, modules: *const *const AuditLora, module_count: usize,
+        unsaved: *const *const AuditLora, unsaved_count: usize, planned: *const AuditLora,
+        strays: *const *const AuditStray, stray_count: usize,
+        missing: *const *const AuditParameter, missing_count: usize,
+    }
+    AuditTrainable { size: usize, weight: i64, moments: *const usize, moment_count: usize, dtype: u32, set_by: AuditText }
+    AuditPlan {
+        size: usize, models: *const *const AuditModel, model_count: usize, adapter: *const AuditAdapter,
+        trainables: *const *const AuditTrainable, trainable_count: usize, trains_adapter: u32, master_dtype: u32,
+    }
     AuditRun {
         size: usize, abi_major: u32, abi_minor: u32, context: *mut c_void,
         files: *const *const AuditFile, file_count: usize,
@@ -99,7 +124,7 @@ c_structs! {
         skip: Option<unsafe extern "C" fn(*mut c_void, AuditText, AuditText)>,
         inapplicable: Option<unsafe extern "C" fn(*mut c_void, AuditText, AuditText)>,
         fail: Option<unsafe extern "C" fn(*mut c_void, AuditText)>,
-        unresolved: *const *const AuditSetting, unresolved_count: usize,
+        unresolved: *const *const AuditSetting, unresolved_count: usize, plan: *const AuditPlan,
     }
     AuditOption { size: usize, name: AuditText, summary: AuditText, default_value: AuditValue }
     AuditRule {

@@ -35,10 +35,12 @@ pub use tensor::TestTensor;
 
 use crate::abi::Tables;
 use crate::abi::host::{Handle, Session, Supplier};
-use crate::{Data, File, Finding, Observation, Observed, Origin, Plugin, Role, Row, Setting, Source, Tensor, Value};
+use crate::{
+    Data, File, Finding, Observation, Observed, Origin, Plan, Plugin, Role, Row, Setting, Source, Tensor, Value,
+};
 
 /// A checkpoint with its recipe, its data and the rules' options. It holds only what it is given: unlike `audit`, it
-/// works out no role from a name and adds no default setting.
+/// works out no role from a name and no plan, and adds no default setting.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Case {
@@ -115,6 +117,24 @@ impl Case {
         recipe.settings.retain(|setting| setting.key != key);
         let (key, value, place) = (key.to_owned(), value.into(), place.to_owned());
         recipe.settings.push(Setting { key, value, source, place, spelling: String::new() });
+        self
+    }
+
+    /// Gives the plan, in which files and tensors count in the order that the case was given them.
+    pub fn plan(mut self, plan: Plan) -> Self {
+        self.tables.plan = plan;
+        self
+    }
+
+    /// Has the host work out the plan, and the tensors' plain keys, from what the case holds so far.
+    #[cfg(feature = "host")]
+    #[doc(hidden)]
+    pub fn described_by(mut self, describe: impl FnOnce(&mut Tables)) -> Self {
+        self.tables.tensors = self.tensor_table().unwrap_or_default();
+        describe(&mut self.tables);
+        for (row, (_, tensor)) in self.tables.tensors.drain(..).zip(&mut self.tensors) {
+            tensor.described.parameter_name = row.parameter_name;
+        }
         self
     }
 

@@ -10,7 +10,7 @@ use super::scope::{Frame, dotted, last_name};
 use super::{Call, Reader};
 use crate::syntax::Mistake;
 use crate::syntax::branches::{Branch, Halt, Leave};
-use crate::syntax::purpose::Purpose;
+use crate::syntax::purpose::{Purpose, only_evaluates};
 
 const MAX_CALLS: usize = 16;
 /// What a framework calls, if the file does not.
@@ -168,7 +168,8 @@ impl<'a> Reader<'a> {
     ) -> Result<usize, Mistake> {
         let name = function.name.as_str();
         let result = self.scope.new_slot(name, false);
-        if self.calling.len() >= MAX_CALLS || self.calling.iter().any(|call| call.name == name) {
+        if self.calling.len() >= MAX_CALLS || only_evaluates(name) || self.calling.iter().any(|call| call.name == name)
+        {
             return Ok(result);
         }
         self.called.insert(name);

@@ -3,7 +3,7 @@
 use brush_parser::ast::{
     ArithmeticExpr, ArithmeticTarget, BinaryOperator, ExtendedTestExpr, UnaryAssignmentOperator, UnaryOperator,
 };
-use regex_lite::Regex;
+use regex::Regex;
 
 use super::expand::{Expander, computed};
 use super::source::{Source, Written, is_shallow};

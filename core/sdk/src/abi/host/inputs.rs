@@ -28,6 +28,7 @@ impl<'a> Arena<'a> {
             data: tables.data.as_ref().map_or(std::ptr::null(), |given| self.array(vec![data(given)])),
             unresolved: self.pointers(unresolved),
             unresolved_count: tables.recipe.unresolved.len(),
+            plan: self.plan(&tables.plan),
             ..AuditRun::default()
         }
     }
@@ -71,6 +72,7 @@ impl<'a> Arena<'a> {
             parameter: optional(tensor.parameter),
             parts: self.pointers(tensor.parts.iter().map(part).collect()),
             part_count: tensor.parts.len(),
+            parameter_name: text(&tensor.parameter_name),
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod handle;
 mod inputs;
+mod plan;
 mod session;
 
 pub use handle::{ENTRY_SYMBOL, Entry, Handle, OptionInfo, RuleInfo};

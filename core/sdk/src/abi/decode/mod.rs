@@ -6,6 +6,8 @@
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "the one contract above covers every operation")]
 
+mod plan;
+
 use super::Tables;
 use super::raw::*;
 use crate::{
@@ -69,6 +71,7 @@ pub unsafe fn tables(run: &AuditRun) -> Tables {
             settings: settings(run.settings, run.setting_count),
             unresolved: settings(run.unresolved, run.unresolved_count),
         },
+        plan: plan::plan(run.plan),
         data: (!run.data.is_null()).then(|| data(&sized(run.data))),
     }
 }
@@ -133,6 +136,7 @@ unsafe fn tensor(index: usize, raw: &AuditTensor) -> Tensor {
         stats: (!raw.stats.is_null()).then_some(Stats { finite, nan, pos_inf, neg_inf, zeros, min, max, mean, rms }),
         position: raw.position.try_into().ok(),
         parameter: raw.parameter.try_into().ok(),
+        parameter_name: text(raw.parameter_name),
         parts: each(raw.parts, raw.part_count).map(|raw| part(&raw)).collect(),
     }
 }
