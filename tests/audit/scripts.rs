@@ -80,8 +80,13 @@ fn further_arguments_hide_no_fault_that_the_script_has_without_them() {
         scratch.json("@tiny-llama --config a.sh").finds(&[HALF_ADAM]);
         scratch.write("a.sh", format!("python train.py --torch_dtype float32 --num_train_epochs 1 {more}"));
         scratch.json("@tiny-llama --config a.sh").finds(&[]);
-        scratch.run("@tiny-llama --config a.sh --require dtype-mismatch").fails("a.sh:1");
     }
+    let check = "@tiny-llama --config a.sh --require dtype-mismatch";
+    scratch.json(check).finds(&[]);
+    scratch.write("a.sh", "python train.py --torch_dtype float32 --num_train_epochs 1 $ARGS");
+    scratch.run(check).fails("a.sh:1");
+    scratch.json(&format!("{check} --set dtype=float32")).finds(&[]);
+    scratch.run(&format!("{check} --set dtype=float32 --data @train.jsonl --require label-mask")).fails("a.sh:1");
 }
 
 #[test]

@@ -55,16 +55,10 @@ impl Given {
         recipes.into_iter().skip(1).collect()
     }
 
-    /// The recipes in which arguments that a script passes on set whatever it does not. The others take them as none.
+    /// The recipes in which arguments such as `$ARGS` set whatever the script does not. The others take them as none.
     pub fn open_recipes_for(&self, files: &[&Checkpoint]) -> Vec<Recipe> {
-        let opened = |layer: &Layer| {
-            let mut cause = layer.get(frameworks::MORE_ARGUMENTS)?.clone();
-            cause.key = frameworks::ANY_SETTING.to_owned();
-            let mut layer = layer.clone();
-            layer.set(cause);
-            Some(self.recipe_of(&layer, files))
-        };
-        [&self.layer].into_iter().chain(&self.others).filter_map(opened).collect()
+        let opened = [&self.layer].into_iter().chain(&self.others).filter_map(frameworks::with_open_arguments);
+        opened.map(|layer| self.recipe_of(&layer, files)).collect()
     }
 
     fn recipe_of(&self, given: &Layer, files: &[&Checkpoint]) -> Recipe {

@@ -24,7 +24,7 @@ use ckpt_audit_sdk::{Dtype, Source};
 use crate::keys::{Entry, Name, Reader, Words, is_among};
 use crate::layer::{Layer, setting};
 use draft::Draft;
-pub(crate) use unresolved::{ANY_SETTING, MORE_ARGUMENTS, resolve};
+pub(crate) use unresolved::{ANY_SETTING, MORE_ARGUMENTS, resolve, with_open_arguments};
 
 /// Lists are words with spaces between them.
 pub(crate) struct Facts {

@@ -12,12 +12,33 @@ pub(crate) const ANY_SETTING: &str = "@any_setting";
 /// The switch for arguments such as `"$@"`, taken as none. The dtype stays open, since most faults turn on it.
 pub(crate) const MORE_ARGUMENTS: &str = "@more_arguments";
 
+/// The switch for the same arguments, taken to set whatever nothing else does.
+const OPEN_ARGUMENTS: &str = "@open_arguments";
+
+/// The layer with its further arguments open. A script's own, such as `"$@"`, are none when it is run as it was given.
+pub(crate) fn with_open_arguments(layer: &Layer) -> Option<Layer> {
+    let is_own = |cause: &&Setting| cause.spelling.trim_start_matches(['$', '{']).starts_with(['@', '*']);
+    let mut cause = layer.get(MORE_ARGUMENTS).filter(|cause| !is_own(cause))?.clone();
+    cause.key = OPEN_ARGUMENTS.to_owned();
+    let mut layer = layer.clone();
+    layer.set(cause);
+    Some(layer)
+}
+
+/// What open arguments may set. `--set dtype` answers for the precision and for what trains, and not for the rows.
+fn open_keys(layer: &Layer) -> &'static [&'static str] {
+    let place = |key| KEYS.iter().position(|known| *known == key).unwrap_or_default();
+    let is_answered = layer.get("dtype").is_some_and(|dtype| dtype.source == Source::CommandLine);
+    if is_answered { &KEYS[place("batch_size")..place("lora_r")] } else { &KEYS }
+}
+
 /// Turns layered settings into a recipe.
 pub(crate) fn resolve(layer: Layer, is_training: bool, has_adapter: bool) -> Recipe {
     let mut layer = Layer { settings: layer.settings, frameworks: layer.frameworks, ..Layer::default() };
     let wholes = [
         (layer.settings.remove(ANY_SETTING), &KEYS[..]),
         (layer.settings.remove(MORE_ARGUMENTS), &["dtype"]),
+        (layer.settings.remove(OPEN_ARGUMENTS), open_keys(&layer)),
         deepspeed::take_unread_config(&mut layer),
     ];
     let open: Vec<_> = layer.settings.extract_if(.., |_, known| is_unresolved(known)).map(|(_, open)| open).collect();
