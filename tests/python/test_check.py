@@ -27,7 +27,9 @@ def test_findings_are_typed():
 
 def test_options_reach_the_command(tmp_path):
     model = SAMPLES / "tiny-llama"
-    planned = {"settings": {"dtype": "float16", "optimizer": "adamw", "fused": True, "betas": (0.9, 0.95)}}
+    planned = {
+        "settings": {"dtype": "float16", "optimizer": "adamw", "eps": 1e-6, "fused": False, "betas": (0.9, 0.95)}
+    }
     assert ckpt_audit.check(model, **planned).passed
     assert not ckpt_audit.check(model, **planned, fail_on="warning").passed
     assert not ckpt_audit.check(model, config=SAMPLES / "half-adamw/train.sh", device="cpu").passed

@@ -284,7 +284,7 @@ def test_a_scaler_that_refuses_float16_gradients(replay, scale):
     with pytest.raises(ValueError, match="unscale FP16"), ckpt_audit.capture(model, optimizer, "step"):
         scaler.scale(model(**batch())["loss"]).backward()
         scaler.step(optimizer)
-    assert alarms() == ["dtype-mismatch/fp16-adam"]
+    assert alarms() == ["dtype-mismatch/scaler-on-half", "dtype-mismatch/fp16-adam"]
     if scale == 64:
         assert replay(code=1)["baseline"]["steps"][0]["grad_norm"] == pytest.approx(norm, rel=1e-2)
 
