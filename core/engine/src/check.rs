@@ -118,7 +118,8 @@ impl<'a> Auditor<'a> {
         let (mut subject, others) = self.prepare_likeliest(opened, |given, files| {
             [given.other_recipes_for(files), given.open_recipes_for(files)].concat()
         })?;
-        let more = more || !others.is_empty();
+        let has_others = !others.is_empty();
+        let more = more || has_others;
         let examine = |subject: &Subject| {
             self.examiner.examine(subject, &|visit| self.kept_rows.visit(subject, more, self.progress, visit))
         };
@@ -133,6 +134,8 @@ impl<'a> Auditor<'a> {
             ckpt_audit_models::plan(&mut subject.tables);
             examination.add(examine(&subject));
             (subject.tables.recipe, subject.data) = likeliest;
+        }
+        if has_others {
             ckpt_audit_models::plan(&mut subject.tables);
         }
         examination.enter(&mut self.report);
