@@ -1,8 +1,9 @@
 use std::borrow::Cow;
-use std::num::NonZeroUsize;
+use std::ffi::OsString;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
-use ckpt_audit_engine::{Assignment, Device, Gate, PluginSources, PolicyFile, Request, RowChoice, credentials};
+use ckpt_audit_engine::{Assignment, Device, Engine, Gate, PluginSources, PolicyFile, Request, RowChoice, credentials};
 use ckpt_audit_sdk::Severity;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum, ValueHint};
@@ -43,13 +44,13 @@ impl Args {
 
     /// Refuses arguments that do not fit together.
     fn settle(self) -> Result<Self, clap::Error> {
-        let runs_rules = matches!(self.command, None | Some(Command::Replay { .. }));
+        let runs_rules = matches!(self.command, None | Some(Command::Replay { .. } | Command::Run { .. }));
         let mistake = match (&self.command, self.paths.is_empty()) {
             (None, true) => "give a checkpoint file or folder",
             (Some(_), false) => "the command comes before its paths",
             _ if runs_rules => return Ok(self),
             _ if !matches!(self.options.format, Format::Table | Format::Json) => {
-                "junit, sarif and html are for `audit PATH` and `audit replay`; use --format table or json"
+                "junit, sarif and html are for `audit PATH`, `audit run` and `audit replay`; use --format table or json"
             }
             _ if !self.options.require.is_empty() => "this command runs no rule, so --require could not be met",
             _ => return Ok(self),
@@ -88,6 +89,41 @@ pub enum Command {
         /// A change of setting to judge. May repeat, to make one fix. With none, a failed run searches for one
         #[arg(long, value_name = "KEY=VALUE")]
         fix: Vec<Assignment>,
+        /// What takes the steps
+        #[arg(long, value_enum, default_value_t)]
+        engine: EngineName,
+        /// The Python of the PyTorch engine [default: the one beside audit, or python3]
+        #[arg(long, value_name = "EXE")]
+        python: Option<PathBuf>,
+        /// Let the PyTorch engine run the Python code that comes with the model
+        #[arg(long)]
+        trust_remote_code: bool,
+        /// A temporary folder, to leave out of the report's paths
+        #[arg(long, hide = true)]
+        not_kept: Option<PathBuf>,
+    },
+    /// Watch an unchanged PyTorch training command: check it before its first update, and explain a step that breaks
+    #[command(override_usage = "audit run [OPTIONS] -- <COMMAND>...")]
+    Run {
+        /// End the command after this many updates
+        #[arg(long, value_name = "N")]
+        steps: Option<NonZeroU64>,
+        /// Keep the step that fails in this folder
+        #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+        keep: Option<PathBuf>,
+        /// What to do at a step that would ruin the weights
+        #[arg(long, value_name = "ACTION", value_parser = ["stop", "skip", "warn"], default_value = "stop")]
+        on_fault: String,
+        /// The training command and its arguments
+        #[arg(last = true, required = true, value_hint = ValueHint::CommandWithArguments)]
+        command: Vec<OsString>,
+    },
+    /// Answer the Python package
+    #[command(hide = true)]
+    Ask {
+        question: Question,
+        #[arg(long)]
+        fix: Vec<Assignment>,
     },
     /// Show what was added, removed, retyped or left untouched between two checkpoints, and what moved most
     Diff {
@@ -114,6 +150,38 @@ pub enum Command {
     Completions { shell: Shell },
 }
 
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Question {
+    /// How many bytes of memory are free
+    Room,
+    /// Which change to try next on the step that stdin describes
+    NextFix,
+}
+
+#[derive(Clone, Copy, Debug, Default, ValueEnum)]
+pub enum EngineName {
+    /// The native engine where it implements the run, and otherwise PyTorch
+    #[default]
+    Auto,
+    /// audit's own, which needs no Python
+    Native,
+    /// PyTorch, with transformers, PEFT, TRL and bitsandbytes
+    Torch,
+    /// Both, compared module by module
+    Both,
+}
+
+impl EngineName {
+    pub fn engine(self) -> Engine {
+        match self {
+            Self::Auto => Engine::Auto,
+            Self::Native => Engine::Native,
+            Self::Torch => Engine::Torch,
+            Self::Both => Engine::Both,
+        }
+    }
+}
+
 #[derive(Debug, Subcommand)]
 pub enum PluginsCommand {
     /// Write a plugin's Rust crate, with a working rule and its tests, in a new folder
@@ -138,13 +206,13 @@ pub struct Options {
     #[arg(long, global = true, value_name = "KEY=VALUE", help_heading = "About the run")]
     set: Vec<Assignment>,
 
-    /// How to print the result; junit, sarif and html are for a check or a replay
+    /// How to print the result; junit, sarif and html are for a check, a run or a replay
     #[arg(long, global = true, value_enum, default_value_t)]
     pub format: Format,
     /// Put the text of training rows in html, junit and sarif reports
     #[arg(long, global = true)]
     show_rows: bool,
-    /// Where to compute: cpu, cuda[:N] or auto
+    /// Where to compute: cpu, cuda[:N] or auto; for the PyTorch engine, any device that it has
     #[arg(long, global = true, default_value = "auto")]
     pub device: Device,
 
@@ -184,6 +252,26 @@ impl Options {
             gate: self.gate(),
             figures: self.format == Format::Html,
         }
+    }
+
+    /// Those that decide a check's findings, for the checks that a training process makes by itself.
+    pub fn as_flags(&self) -> Vec<String> {
+        let of_paths = |flag: &str, paths: &[PathBuf]| paths.iter().map(|it| format!("--{flag}={}", it.display())).collect();
+        let when = |is_set: bool, flag: &str| is_set.then(|| flag.to_owned()).into_iter().collect();
+        let flags: [Vec<String>; 11] = [
+            of_paths("data", self.data.as_slice()),
+            of_paths("config", &self.config),
+            of_paths("base", self.base.as_slice()),
+            of_paths("policy", self.policy.as_slice()),
+            of_paths("plugin", &self.plugin),
+            of_paths("plugin-dir", &self.plugin_dir),
+            self.set.iter().map(|it| format!("--set={}={}", it.key, it.value)).collect(),
+            self.require.iter().map(|name| format!("--require={name}")).collect(),
+            self.fail_on.iter().map(|it| format!("--fail-on={}", it.severity())).collect(),
+            when(self.no_policy, "--no-policy"),
+            when(self.no_builtin, "--no-builtin"),
+        ];
+        flags.concat()
     }
 
     /// A table or JSON stays with whoever has the data, and the other formats are made to be passed on.

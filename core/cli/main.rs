@@ -11,9 +11,9 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use ckpt_audit_engine::{self as engine, Catalogue, Plugins, ReplayOptions};
+use ckpt_audit_engine::{self as engine, Catalogue, Plugins, ReplayOptions, RunOptions};
 
-use args::{Args, Command, Format, PluginsCommand};
+use args::{Args, Command, Format, Options, PluginsCommand, Question};
 use progress::Bar;
 use render::{Results, catalogue, diff, json, printable, private, scaffold, self_test, tensors, tokens};
 
@@ -28,8 +28,36 @@ struct Outcome {
 fn main() -> ExitCode {
     memory::fit_address_space();
     let args = Args::read();
-    let supervised = engine::supervise(&args.options.plugin_sources(), || print(run(args)));
+    let sources = args.options.plugin_sources();
+    let supervised = match &args.command {
+        Some(Command::Run { steps, keep, on_fault, command }) => {
+            let (keep, on_fault, flags) = (keep.as_deref(), on_fault.as_str(), args.options.as_flags());
+            watch(&RunOptions { command, steps: *steps, keep, on_fault, flags }, &args.options)
+        }
+        _ => engine::supervise(&sources, || print(run(args))),
+    };
     ExitCode::from(supervised.unwrap_or_else(|crash| print(Err(crash))))
+}
+
+/// The command runs as a child of this very process, which is the one that gets signals.
+fn watch(asked: &RunOptions, options: &Options) -> Result<u8, String> {
+    let (sources, request) = (options.plugin_sources(), options.request(Vec::new()));
+    let nothing = |()| Outcome::new(String::new(), Vec::new());
+    let usable = || print(Plugins::load(&sources).and_then(|it| engine::check_options(&request, &it)).map(nothing));
+    if let code @ 1.. = engine::supervise(&sources, usable)? {
+        return Ok(code);
+    }
+    let ran = engine::run(asked)?;
+    let report = || {
+        let plugins = Plugins::load(&sources)?;
+        let mut replayed = ran.report(&request, &plugins, &Bar::new())?;
+        private::withhold(&mut replayed.report, options.shows_rows());
+        let (report, catalogue) = (&replayed.report, &Catalogue::of(&plugins));
+        let with_replay = Some(&replayed).filter(|it| it.baseline.is_some());
+        let output = Results { report, replayed: with_replay, catalogue, shows_rows: options.shows_rows() }.render(options.format);
+        Ok(Outcome { output, has_findings: report.has_failures(), errors: replayed.report.errors })
+    };
+    engine::supervise(&sources, || print(report()))
 }
 
 /// Gives the exit code.
@@ -77,14 +105,24 @@ fn run(args: Args) -> Result<Outcome, String> {
             let output = if as_json { json(&inspection) } else { tensors::table(&inspection) };
             Ok(Outcome::new(output, inspection.errors))
         }
-        Some(Command::Replay { path, steps, rows, fix }) => {
-            let (asked, plugins) = (ReplayOptions { steps, rows, fix }, plugins()?);
+        Some(Command::Replay { path, steps, rows, fix, engine, python, trust_remote_code, not_kept }) => {
+            let (engine, plugins) = (engine.engine(), plugins()?);
+            let asked = ReplayOptions { steps, rows, fix, engine, python, trusts_remote_code: trust_remote_code };
             let mut replayed = engine::replay(&options.request(vec![path]), &asked, &plugins, &Bar::new())?;
+            not_kept.iter().for_each(|folder| replayed.report.leave_out_folder(folder));
             private::withhold(&mut replayed.report, shows_rows);
             let catalogue = &Catalogue::of(&plugins);
             let results = Results { report: &replayed.report, replayed: Some(&replayed), catalogue, shows_rows };
             let output = results.render(options.format);
             Ok(Outcome { output, has_findings: !replayed.has_passed(), errors: replayed.report.errors })
+        }
+        Some(Command::Run { .. }) => unreachable!("`watch` has it"),
+        Some(Command::Ask { question: Question::Room, .. }) => {
+            Ok(Outcome::new(serde_json::json!(engine::free_host_memory()).to_string(), Vec::new()))
+        }
+        Some(Command::Ask { question: Question::NextFix, fix }) => {
+            let about = io::read_to_string(io::stdin()).map_err(|error| error.to_string())?;
+            Ok(Outcome::new(engine::next_fix(&about, &fix)?, Vec::new()))
         }
         Some(Command::Diff { before, after }) => {
             let compared = engine::diff(&options.request(vec![before, after]), &Bar::new())?;

@@ -163,3 +163,29 @@ def state_of(model, optimizer):
 
 def identical(one, other):
     return all(torch.equal(a, b) for a, b in zip(one, other, strict=True))
+
+
+def fixes(report):
+    """Each change that was tried, as `--fix` spells it, with its verdict."""
+
+    def spell(value):
+        return ",".join(map(str, value)) if isinstance(value, list) else value
+
+    tried = getattr(report, "json", report)["fixes"]
+    return {" ".join(f"{key}={spell(it)}" for key, it in fix["change"].items()): fix["verdict"] for fix in tried}
+
+
+def line_of(source):
+    """The code at `file:line`."""
+    file, _, number = source.rpartition(":")
+    return Path(file).read_text().splitlines()[int(number) - 1]
+
+
+def broken_step(model, loss, optimizer=None, **options):
+    """Watches one step that has to fail, and gives the finding and the report."""
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr=1e-3)
+    with pytest.raises(ckpt_audit.AuditFailed) as raised, ckpt_audit.watch(model, optimizer, "step", **options):
+        loss().backward()
+        optimizer.step()
+    (finding,) = [it for it in raised.value.report.findings if it.rule == FIRST]
+    return finding, raised.value.report

@@ -244,27 +244,12 @@ def test_a_failed_write_leaves_the_earlier_step(monkeypatch, failure):
     assert manifest()["losses"] == [loss] and os.listdir() == ["step"]
 
 
-def test_what_cannot_be_followed_is_refused():
+@pytest.mark.parametrize("tool", ["capture", "watch"])
+def test_arguments_of_the_wrong_kind_are_refused(tool):
     model, optimizer = fresh()
-    engine = type("DeepSpeedEngine", (nn.Module,), {"__module__": "deepspeed.runtime.engine"})
-    compiled_inside = nn.Sequential(nn.Linear(2, 2))
-    compiled_inside[0].compile()
-    threaded = nn.DataParallel(nn.Linear(2, 2))
-    threaded.device_ids = [0, 1]
-    refused = [
-        (threaded, "DataParallel over several devices"),
-        (torch.jit.trace(nn.Linear(2, 2), torch.ones(2)), "TorchScript"),
-        (torch.compile(model), "torch.compile"),
-        (compiled_inside, "torch.compile"),
-        (engine(), "DeepSpeed"),
-    ]
-    for tool in (ckpt_audit.capture, ckpt_audit.watch):
-        for other, name in refused:
-            with pytest.raises(ckpt_audit.AuditError, match=f"{name} is not supported"):
-                tool(other, optimizer, "step")
-        for arguments in ((optimizer, model), (model, [optimizer])):
-            with pytest.raises(TypeError, match="must be"):
-                tool(*arguments, "step")
+    for arguments in ((optimizer, model), (model, [model])):
+        with pytest.raises(TypeError, match="must be"):
+            getattr(ckpt_audit, tool)(*arguments, "step")
 
 
 def test_a_model_that_runs_inside_a_compiled_wrapper_is_still_followed():

@@ -110,8 +110,9 @@ def test_a_float16_norm_overflows_during_sampling(replay, mode):
 
     replayed = replay(code=1)
     assert replayed["baseline"]["first_non_finite"]["site"] == "layers.1.norm"
-    assert replayed["captured"]["replayed"] == [] and "capture again" in replayed["captured"]["advice"]
-    assert replay("--fix", "dtype=bfloat16", code=1)["fixes"] == []
+    assert replayed["captured"]["replayed"] == ["forward"]
+    assert (replayed["fixes"][-1]["change"], verdicts(replayed)[-1]) == ({"float32_modules": ["layers.1.norm"]}, "confirmed")
+    assert "ckpt_audit.replay" in replay("--fix", "lr=1", code=1)["untried"][0]["reason"]
 
 
 @pytest.mark.asserts_on_device
@@ -192,7 +193,7 @@ def mask_first_row(x):
         (lambda: Parent(lambda x: (x * 0).sqrt()), torch.sum, ("backward", "1")),
         (lambda: Parent(Apply(BadSlope.apply)), torch.sum, ("backward", "1.between")),
         (lambda: Parent(Apply(lambda x: torch.where(x > 0, x.sqrt(), 0))), torch.sum, ("backward", "1.between")),
-        (nn.Identity, lambda y: y[:0].mean(), ("loss", "loss")),
+        (nn.Identity, lambda y: y[:0].mean() + y.sum(), ("loss", "loss")),
         (nn.Identity, lambda y: (y * 0).sum().sqrt(), ("backward", "loss")),
     ],
 )

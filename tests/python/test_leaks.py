@@ -115,7 +115,7 @@ def test_a_full_disk_does_not_end_a_healthy_run(monkeypatch, file):
 
 
 def test_a_disk_that_fills_does_not_hide_a_fault(monkeypatch):
-    fill_disk(monkeypatch, lambda path: "trial" not in str(path))
+    fill_disk(monkeypatch, lambda path: ".trial" not in str(path) and ".first-step" not in str(path))
     assert "No space left" in str(fail_on_first_batch()) and os.listdir("run") == []
 
 

@@ -1,65 +1,58 @@
-"""Two processes over gloo. One pair runs everything, since starting it takes seconds."""
+"""Two processes over gloo, under DDP, FSDP and DeepSpeed."""
 
+import contextlib
 import os
-from datetime import timedelta
-from pathlib import Path
 
 import ckpt_audit
 import pytest
 import torch
-from support import Apply, LanguageModel, alarms, batch, blamed, first_non_finite, identical, state_of, step
-from torch import distributed
-from torch.nn.parallel import DistributedDataParallel
+from ranks_cases import WAYS, on_each_rank
+from support import FIRST, alarms, first_non_finite, fixes, line_of, manifest
 
 
-def prepared():
-    torch.manual_seed(0)
-    model = LanguageModel()
-    model.layers[0].mlp.append(Apply(lambda x: x + (x * 0).sqrt() if len(x) == 2 else x))
-    return DistributedDataParallel(model), torch.optim.AdamW(model.parameters())
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("ranks")):
+        torch.multiprocessing.spawn(on_each_rank, nprocs=2)
+        return os.getcwd()
 
 
-def on_each_rank(rank):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    meeting = Path("meeting").absolute().as_uri()
-    distributed.init_process_group("gloo", meeting, timedelta(seconds=120), world_size=2, rank=rank)
-    model, optimizer = prepared()
-    step(model, optimizer, batch(rank))
-    alone = state_of(model, optimizer)
-
-    model, optimizer = prepared()
-    with ckpt_audit.capture(model, optimizer, "healthy"):
-        step(model, optimizer, batch(rank))
-    assert identical(alone, state_of(model, optimizer))
-
-    ckpt_audit.watch(model, optimizer, "step")
-    step(model, optimizer, batch(rank))
-    with pytest.raises(ckpt_audit.AuditFailed, match="step 1 went wrong"):
-        step(model, optimizer, {name: it[rank:] for name, it in batch().items()})
-    assert all(parameter.isfinite().all() for parameter in model.parameters())
-
-    from ckpt_audit._callback import _on_first_rank
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    with pytest.raises(ckpt_audit.AuditFailed, match="first-non-finite") as raised:
-        _on_first_rank(lambda: ckpt_audit.check("step/rank-0").raise_if_failed())
-    assert raised.value.report.findings
-
-    sharded = fully_shard(torch.nn.Linear(4, 4), mesh=init_device_mesh("cpu", (2,)))
-    with pytest.raises(ckpt_audit.AuditError, match="FSDP is not supported"):
-        ckpt_audit.capture(sharded, None, "sharded")
-    distributed.barrier()
-    distributed.destroy_process_group()
-
-
-def test_each_rank_writes_its_own_folder(replay):
-    torch.multiprocessing.spawn(on_each_rank, nprocs=2)
-    assert sorted(os.listdir("healthy")) == ["rank-0", "rank-1"]
-    report = ckpt_audit.check("healthy")
+@pytest.mark.parametrize("way", WAYS)
+def test_each_rank_captures_its_own_part(folder, way):
+    report = ckpt_audit.check(f"{folder}/{way}/first")
     assert alarms(report) == [] and len(report.json["checkpoints"]) == 2
-    assert blamed("step/rank-1") == ("backward", "layers.0.mlp.4")
-    assert "another rank" in first_non_finite("step/rank-0").fix
-    assert "rank-0" in replay(code=2, path="healthy")
-    assert replay(code=0, path="healthy/rank-1")["captured"]["replayed"] == ["optimizer"]
+
+
+@pytest.mark.parametrize("step", ["step", "captured"])
+@pytest.mark.parametrize("way", WAYS)
+def test_the_rank_at_fault_comes_first_with_its_line_and_a_fix(folder, way, step, replay):
+    path = f"{folder}/{way}/{step}"
+    report = ckpt_audit.check(path)
+    first = next(it for it in report.findings if it.rule == FIRST)
+    assert "rank-1" in first.checkpoint and line_of(first.evidence["source"]).endswith("# at fault")
+    assert "rank-1" in report.findings[0].checkpoint
+    assert first.evidence["site"] in ("blocks.0", "blocks.1") and first.evidence["rows"] == [2]
+    assert list(fixes(replay(code=1, path=path)).items())[-1] == ("drop_rows=2", "confirmed")
+    assert "left_out" not in manifest(f"{path}/rank-1")
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_fix_starts_from_the_runs_own_weights_and_moments(folder, way):
+    """Every way trains alike, so the gathered state gives the loss after the update that DDP's own does."""
+    (own, wanted) = (manifest(f"{folder}/{it}/step/rank-1")["trials"][-1] for it in (way, "ddp"))
+    is_half = way in ("fsdp-2-mixed", "zero-2", "zero-3")
+    sizes = [it["reference"]["sums"]["others"][1] for it in (own, wanted)]
+    assert sizes[0] == pytest.approx(sizes[1], rel=0.05 if is_half else 1e-3)
+    assert own["loss_after"] == pytest.approx(wanted["loss_after"], rel=0.1 if is_half else 1e-3)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_model_too_large_to_gather_still_gets_its_forward_fault_named(folder, way):
+    path = f"{folder}/{way}/large/rank-1"
+    assert first_non_finite(path).evidence["site"] == "input"
+    assert "fixes" in manifest(path)["left_out"][0]
+
+
+def test_a_rank_that_is_alone(folder):
+    assert first_non_finite(f"{folder}/alone/step/rank-1").evidence["op"] == "mean"
+    assert os.listdir(f"{folder}/alone/first") == ["rank-0"]

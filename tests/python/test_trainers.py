@@ -1,6 +1,9 @@
 """transformers, PEFT and TRL, on a model made here."""
 
+import contextlib
 import copy
+import json
+import math
 import os
 from pathlib import Path
 
@@ -13,7 +16,8 @@ import torch
 import transformers
 import trl
 from accelerate.state import AcceleratorState
-from support import DEVICE, alarms, blamed, identical, manifest, refused
+from scripts import lit
+from support import DEVICE, Apply, alarms, blamed, first_non_finite, fixes, identical, manifest, refused
 
 
 @pytest.fixture(autouse=True)
@@ -88,10 +92,67 @@ def test_a_bad_step_of_a_trainer_is_caught(bad_step):
     data = rows()
     data[2 * bad_step]["input_ids"][2] = 31
     model.model.layers[0].input_layernorm = torch.nn.LayerNorm(32)
-    with pytest.raises(ckpt_audit.AuditFailed, match=f"step {bad_step} went wrong"):
+    with pytest.raises(ckpt_audit.AuditFailed, match=f"step {bad_step + 1} went wrong"):
         trainer(model, data, train_sampling_strategy="sequential", bf16=True).train()
     assert blamed("run/_captured-step") == ("forward", "model.layers.0.input_layernorm")
     assert manifest("run/_captured-step")["recipe"].items() >= {"autocast": "bfloat16", "max_grad_norm": 1.0}.items()
+
+
+@pytest.mark.parametrize("empty", [0, 2])
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_row_with_no_label_does_not_end_the_run(empty, size, caplog):
+    data = rows()
+    data[empty]["labels"] = [-100] * 8
+    watched = trainer(llama(), data, train_sampling_strategy="sequential", per_device_train_batch_size=size)
+    assert watched.train().global_step == 4 and os.listdir("run") == []
+    assert (f"step {empty + 1} has a loss that is not finite" in caplog.text) == (size == 1)
+
+
+def test_data_with_no_label_at_all_does():
+    data = [{**row, "labels": [-100] * 8} for row in rows()]
+    with pytest.raises(ckpt_audit.AuditFailed, match="no-supervised-tokens"):
+        trainer(llama(), data).train()
+
+
+@pytest.mark.parametrize("on_fault", ["stop", "skip"])
+def test_the_step_and_the_row_are_numbered_as_the_trainer_has_them(on_fault):
+    model, data = llama(), rows(16)
+    model.model.embed_tokens.weight.data[31] = 0
+    model.model.embed_tokens.register_forward_hook(lambda _, ids, x: x / x.norm(dim=-1, keepdim=True))
+    data[11]["input_ids"][2] = 31
+    options = {"gradient_accumulation_steps": 2, "logging_strategy": "steps", "logging_steps": 1}
+    alone = trainer(copy.deepcopy(model), data, [], **options)
+    alone.train()
+    logged = next(it["step"] for it in alone.state.log_history if math.isnan(it["grad_norm"]))
+
+    with pytest.raises(ckpt_audit.AuditFailed) if on_fault == "stop" else contextlib.nullcontext():
+        trainer(model, data, [ckpt_audit.AuditCallback(on_fault=on_fault)], **options).train()
+    evidence = first_non_finite("run/_captured-step").evidence
+    assert (evidence["step"], evidence["dataset_rows"]) == (logged, [11])
+    assert all(it.isfinite().all() for it in model.parameters())
+    kept = Path("run/_captured-step/rows.jsonl").read_text().splitlines()
+    assert json.loads(kept[evidence["rows"][0] - 1])["input_ids"] == data[11]["input_ids"]
+
+
+def test_eager_attention_that_overflows_is_cured_by_the_fused_kind():
+    model = llama().half()
+    model.set_attn_implementation("eager")
+    attention, ids = model.model.layers[0].self_attn, torch.tensor([rows(1)[0]["input_ids"]], device=DEVICE)
+    for projection in (attention.q_proj, attention.k_proj):
+        projection.weight.data *= 3000
+    optimizer = torch.optim.SGD([model.lm_head.weight], lr=1)
+    report = ckpt_audit.replay(model, optimizer, lambda: model(ids, labels=ids).loss)
+    assert "modeling_llama.py" in report.findings[0].evidence["source"] and fixes(report)["attention=sdpa"] == "confirmed"
+    assert report.findings[0].evidence["called_from"].startswith(__file__) and model.config._attn_implementation == "eager"
+
+
+def test_the_lightning_callback():
+    healthy = lit.fit(callbacks=[ckpt_audit.LightningAuditCallback()])
+    assert identical(healthy.parameters(), lit.fit().parameters()) and os.listdir() == []
+    with pytest.raises(ckpt_audit.AuditFailed, match=r"(?s)step 1 went wrong.*lit.py.*dataset\[7\].*confirmed"):
+        lit.fit(7, callbacks=[ckpt_audit.LightningAuditCallback()])
+    skipped = lit.fit(7, callbacks=[ckpt_audit.LightningAuditCallback(on_fault="skip")])
+    assert skipped.net.weight.isfinite().all() and skipped.trainer.callback_metrics["loss"].isfinite()
 
 
 def test_each_save_is_audited():
@@ -139,6 +200,16 @@ def test_generate(attention):
     assert blamed() == ("forward", "model.layers.1.mlp.up_proj")
 
 
+def test_a_failure_in_sampling_gets_its_line_and_a_fix(replay):
+    model = llama().half()
+    model.model.layers[1].mlp.act_fn = Apply(lambda x: (x * 1e6).tanh() * (x * 1e6) / 1e6)
+    with pytest.raises(RuntimeError, match="probability tensor"):
+        with ckpt_audit.watch(model, torch.optim.AdamW(model.parameters()), "step"):
+            model.generate(torch.tensor([[5, 6, 7]], device=DEVICE), max_new_tokens=4, do_sample=True)
+    assert blamed() == ("forward", "model.layers.1.mlp.act_fn")
+    assert fixes(replay(code=1)) == {"float32_modules=model.layers.1.mlp.act_fn": "confirmed"}
+
+
 def tokenizer():
     words = ["<pad>", "<s>", "</s>", *"abcdefgh"]
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "<pad>"))
@@ -165,6 +236,6 @@ def test_trl(kind, caplog):
             model.model.layers[1].mlp.down_proj.weight.data[0, 0] = torch.nan
 
     model = llama()
-    with pytest.raises(ckpt_audit.AuditFailed, match="step 1 went wrong"):
+    with pytest.raises(ckpt_audit.AuditFailed, match="step 2 went wrong"):
         train(model, Spoil(), ckpt_audit.AuditCallback())
     assert blamed("run/_captured-step") == ("forward", "base_model.model.model.layers.1.mlp.down_proj")

@@ -1,9 +1,14 @@
+import contextlib
+import copy
 import os
+import weakref
 
 import ckpt_audit
 import pytest
 import torch
-from ckpt_audit import _folder, _rerun
+from ckpt_audit import _folder
+from ckpt_audit._follow import tape
+from ckpt_audit._health import Probe
 from support import (
     DEVICE,
     Apply,
@@ -11,13 +16,16 @@ from support import (
     alarms,
     batch,
     blamed,
+    fixes,
     identical,
     manifest,
     random_state,
     state_of,
     step,
 )
+from test_fixes import Sign
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 @pytest.mark.parametrize("held_bytes", [0, 1 << 30])
@@ -69,7 +77,7 @@ def test_a_fault_that_dropout_decides_is_met_again():
 
 @pytest.mark.parametrize("room", [0, 1 << 20])
 def test_a_loop_that_calls_only_parts_of_the_model(monkeypatch, room):
-    monkeypatch.setattr(_rerun, "_MOST_BYTES", room)
+    monkeypatch.setattr(tape, "MOST_BYTES", room)
     model = nn.ModuleDict(
         {"encode": nn.Linear(4, 4), "decode": nn.Sequential(nn.ReLU(inplace=True), Apply(torch.sqrt))}
     )
@@ -115,8 +123,10 @@ def test_a_scaler_may_skip_steps_until_no_scale_helps(fused):
     scale, optimizer = scaled_steps(model, fused, steps=12)
     assert scale < 2**23 and optimizer.state[model.head.weight]["step"] > 0 and os.listdir() == []
 
+    broken = LanguageModel()
+    broken.layers[0].mlp[2] = Apply(lambda x: x / 0)
     with pytest.raises(ckpt_audit.AuditFailed, match="step 0 went wrong: its loss"):
-        scaled_steps(model, fused, 1, {**batch(), "labels": torch.full((3, 8), -100)})
+        scaled_steps(broken, fused, 1)
 
     model.layers[0].mlp[2] = Apply(lambda x: x + (x * 0).sqrt())
     with pytest.raises(ckpt_audit.AuditFailed, match="step 4 went wrong.*no loss scale"):
@@ -155,3 +165,179 @@ def test_an_adam_from_another_library_is_known_after_its_update_is_undone():
     ckpt_audit.watch(model, optimizer, "step")
     with pytest.raises(ckpt_audit.AuditFailed, match="fp16-adam"):
         step(model, optimizer)
+
+
+def train(model, optimizer, steps, spoil=lambda index, inputs: inputs):
+    for index in range(steps):
+        step(model, optimizer, spoil(index, batch(index)))
+
+
+@pytest.mark.parametrize("is_read_late", [False, True])
+@pytest.mark.parametrize("steps", [4, 6])
+def test_every_update_is_checked(monkeypatch, replay, is_read_late, steps):
+    monkeypatch.setattr(Probe, "is_free_to_read", not is_read_late)
+    model = LanguageModel()
+    model.unused = nn.Parameter(torch.ones(3))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    updates = iter(range(9))
+    optimizer.register_step_post_hook(lambda *_: model.unused.data.div_(next(updates) != 3))
+    with pytest.raises(ckpt_audit.AuditFailed, match="step 3 went wrong: its update made weights NaN"):
+        with ckpt_audit.watch(model, optimizer, "step", on_fault="skip"):
+            train(model, optimizer, steps)
+    assert blamed() == ("optimizer", "unused") and "last save" in replay(code=1)["captured"]["advice"]
+
+
+def test_a_healthy_step_reads_the_device_once_and_copies_no_weight(monkeypatch):
+    monkeypatch.setattr(Probe, "is_free_to_read", False)
+    model = LanguageModel()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    weights = {it.data_ptr() for it in model.parameters()}
+    with ckpt_audit.watch(model, optimizer, "step"):
+        step(model, optimizer)
+        model(**batch())["loss"].backward()
+        reads, copies = [], []
+        for name in ("item", "tolist", "__bool__", "__float__"):
+            original = getattr(torch.Tensor, name)
+            monkeypatch.setattr(torch.Tensor, name, lambda it, original=original: reads.append(1) or original(it))
+
+        class Copies(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                if "copy" in str(function) or "clone" in str(function):
+                    copies.extend(it for it in args if torch.is_tensor(it) and it.data_ptr() in weights)
+                return function(*args, **kwargs or {})
+
+        with Copies():
+            optimizer.step()
+        assert (len(reads), copies) == (1, [])
+
+
+def test_a_weight_that_is_meant_to_be_infinite_is_no_fault():
+    model = LanguageModel()
+    model.floor = nn.Parameter(torch.tensor([-torch.inf, 0]))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with ckpt_audit.watch(model, optimizer, "step"):
+        train(model, optimizer, 3)
+    assert os.listdir() == []
+
+
+def unlabelled(which):
+    return lambda index, it: {**it, "labels": torch.full((3, 8), -100)} if which(index) else it
+
+
+def test_a_batch_with_no_label_does_not_end_the_run(caplog):
+    models = [LanguageModel().eval()]
+    models.append(copy.deepcopy(models[0]))
+    for model in models:
+        optimizer = torch.optim.AdamW(model.parameters())
+        with ckpt_audit.watch(model, optimizer, "step") if model is models[1] else contextlib.nullcontext():
+            train(model, optimizer, 5, unlabelled(lambda index: index in (1, 3)))
+    assert identical(*(list(it.parameters()) for it in models)) and os.listdir() == []
+    (said,) = caplog.messages
+    assert "step 1 has a loss that is not finite" in said and "Every label is ignored" in said
+
+    with pytest.raises(ckpt_audit.AuditFailed, match="for 16 steps every gradient has been 0"):
+        with ckpt_audit.watch(model, optimizer, "step"):
+            train(model, optimizer, 20, unlabelled(lambda index: True))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, Sign])
+def test_a_skipped_step_leaves_the_run_as_if_it_had_not_been(kind, caplog):
+    def run(inputs, **options):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2, momentum=0.5), nn.Linear(2, 1))
+        optimizer = kind(model.parameters())
+        with ckpt_audit.watch(model, optimizer, "step", **options):
+            for x in inputs:
+                model(x).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return [*model.parameters(), model[1].running_var]
+
+    good, bad = torch.randn(4, 2), torch.full((4, 2), torch.nan)
+    assert identical(run([good] * 3), run([good, bad, good, bad, good], on_fault="skip"))
+    assert manifest()["step_number"] == 1 and "step 3 went wrong" in caplog.messages[-1]
+    assert run([good, bad, good], on_fault="warn")[0].isnan().all() and blamed() == ("forward", "input")
+
+
+def test_several_optimizers_stop_before_any_has_changed_a_weight():
+    model = nn.Sequential(nn.Linear(2, 2), Apply(lambda x: x + (x * 0).sqrt() if len(x) == 3 else x), nn.Linear(2, 1))
+    optimizers = [torch.optim.SGD(model[2].parameters(), lr=0.1), torch.optim.AdamW(model[0].parameters())]
+    with pytest.raises(ckpt_audit.AuditFailed, match="step 2"), ckpt_audit.watch(model, optimizers, "step"):
+        for count in (4, 4, 3):
+            before = [it.clone() for it in model.parameters()]
+            model(torch.randn(count, 2)).mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert identical(before, model.parameters()) and blamed() == ("backward", "1")
+
+
+def test_a_generators_output_is_followed_past_the_critics_step():
+    model = nn.ModuleDict({"generator": nn.Sequential(nn.Linear(2, 2, bias=False), Apply(lambda x: x.abs().sqrt()))})
+    model["critic"] = nn.Linear(2, 1)
+    of_generator, of_critic = (torch.optim.Adam(it.parameters()) for it in model.values())
+    with pytest.raises(ckpt_audit.AuditFailed, match="step 2") as raised:
+        with ckpt_audit.watch(model, [of_critic, of_generator], "step"):
+            for index in range(3):
+                noise = torch.randn(4, 2)
+                noise[1] *= index != 2
+                fake = model.generator(noise)
+                for optimizer, given in ((of_critic, fake.detach()), (of_generator, fake)):
+                    model.zero_grad()
+                    model.critic(given).mean().backward()
+                    optimizer.step()
+    assert blamed() == ("backward", "generator.1") and fixes(raised.value.report) == {"drop_rows=2": "confirmed"}
+
+
+@pytest.mark.parametrize("tool", ["watch", "capture"])
+def test_torch_func_transforms(tool):
+    def run(x, is_followed=True):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 2, bias=False), Apply(lambda x: x.abs().sqrt()))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def loss(weights, row):
+            return torch.func.functional_call(model, weights, row).sum()
+
+        with getattr(ckpt_audit, tool)(model, optimizer, "step") if is_followed else contextlib.nullcontext():
+            weights = {name: it.detach() for name, it in model.named_parameters()}
+            each = torch.func.vmap(torch.func.grad(loss), (None, 0))(weights, x)
+            model[0].weight.grad = each["0.weight"].mean(0) + torch.func.jacrev(model)(x[0]).detach()
+            optimizer.step()
+        return list(model.parameters())
+
+    x = torch.randn(4, 2)
+    assert identical(run(x), run(x, is_followed=False))
+    x[2] = 0
+    with pytest.raises(ckpt_audit.AuditFailed) if tool == "watch" else contextlib.nullcontext():
+        run(x)
+    assert alarms()[0].startswith("nan-scan/")
+
+
+def test_the_users_own_modes_and_a_deleted_encoder_are_left_alone():
+    class Count(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **kwargs or {})
+
+    model, encoder = nn.Linear(2, 1), nn.Linear(2, 2)
+    optimizer, depth = torch.optim.SGD(model.parameters(), lr=0.1), torch._C._len_torch_function_stack()
+    with ckpt_audit.watch(model, optimizer, "step"):
+        with torch.no_grad(), Count(), torch.device(DEVICE):
+            features = encoder(torch.ones(2))
+        gone = weakref.ref(encoder)
+        del encoder
+        assert gone() is None and not any(isinstance(it, Count) for it in torch.overrides._get_current_function_mode_stack())
+        model(features).backward()
+        optimizer.step()
+    assert torch._C._len_torch_function_stack() == depth and not nn.modules.module._global_forward_pre_hooks
+
+
+def test_evaluation_keeps_few_of_its_batches():
+    model = nn.Linear(2, 1)
+    with ckpt_audit.watch(model, torch.optim.SGD(model.parameters(), lr=0.1), "step"), torch.no_grad():
+        inputs, outputs = [], []
+        for _ in range(100):
+            x = torch.randn(2)
+            inputs.append(weakref.ref(x))
+            outputs.append(model(x) * 2)
+        assert sum(it() is not None for it in inputs) <= 16

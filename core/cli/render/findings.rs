@@ -1,4 +1,4 @@
-use ckpt_audit_engine::{Allowed, Audited, Finding, Report};
+use ckpt_audit_engine::{Allowed, Audited, Finding, Report, Watched};
 use ckpt_audit_sdk::Severity;
 use ckpt_audit_sdk::text::{bytes, count, fold_names, list};
 use comfy_table::{Attribute, Color};
@@ -78,10 +78,29 @@ pub fn context_rows(report: &Report) -> Vec<(&'static str, String)> {
         let row = ("Allowed", format!("{} in {tensors} ({reason})", finding.rule));
         rows.extend((!rows.contains(&row)).then_some(row));
     }
+    rows.extend(report.run.iter().map(|run| ("Watched", watched(run))));
     let (unread, unchecked): (Vec<_>, Vec<_>) = report.skipped.iter().partition(|skipped| skipped.is_input());
     rows.extend(unread.iter().map(|skipped| ("Not read", skipped.reason.clone())));
     rows.extend(unchecked.iter().map(|skipped| ("Not checked", format!("{} ({})", skipped.rule, skipped.reason))));
     rows
+}
+
+fn watched(run: &Watched) -> String {
+    let counted = |number: u64, noun: &str, what: &str| (number > 0).then(|| format!("{} {what}", count(number, noun)));
+    let ending = match run.exit_code {
+        _ if run.was_ended => "audit ended the command".to_owned(),
+        Some(code) => format!("the command exited with code {code}"),
+        None => "a signal ended the command".to_owned(),
+    };
+    let parts = [
+        Some(count(run.updates, "update")),
+        counted(run.faults, "step", "broke"),
+        counted(run.harmless, "step", "had a loss that was not finite and did no harm"),
+        Some(ending),
+        run.kept.as_ref().map(|path| format!("the step is in {path}")),
+        run.could_keep.then(|| "--keep DIR would keep the step".to_owned()),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
 }
 
 /// One line for each source: `train.sh: dtype=float16 (line 4), lr=3e-5 (line 6)`.

@@ -6,13 +6,15 @@ use ckpt_audit_engine::credentials::{HIDDEN, is_named, redact};
 use ckpt_audit_engine::{Finding, Report};
 use ckpt_audit_sdk::Value;
 
+/// Its `rows` are places in a batch, and what it quotes is code.
+const CITES_NO_ROW: &str = "nan-scan/first-non-finite";
 const WITHHELD: &str = "\"...\"";
 
 /// Takes the text of rows out of the findings, and of the evidence whatever is named as a credential.
 pub fn withhold(report: &mut Report, shows_rows: bool) {
     for finding in report.findings.iter_mut().chain(report.allowed.iter_mut().map(|it| &mut it.finding)) {
         hide_texts(&mut finding.evidence.0, &|key| is_named(key).then_some(HIDDEN), None);
-        if !shows_rows && finding.evidence.0.has("rows") {
+        if !shows_rows && finding.evidence.0.has("rows") && finding.rule != CITES_NO_ROW {
             withhold_rows(finding);
         }
     }

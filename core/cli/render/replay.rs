@@ -1,7 +1,8 @@
+mod comparison;
 mod conclusion;
 
-use ckpt_audit_engine::Replayed;
 use ckpt_audit_engine::replayed::{Agreement, Fault, Magnitude, Phase, Run, Step, Verdict};
+use ckpt_audit_engine::{Engine, Replayed};
 use ckpt_audit_sdk::text::{bytes, count, grouped, list, number, percent};
 use comfy_table::{Attribute, Color};
 
@@ -17,8 +18,9 @@ pub fn report(replayed: &Replayed) -> String {
     let mut sections = vec![findings::findings(&replayed.report), findings::context(&replayed.report)];
     if let Some(run) = &replayed.baseline {
         sections[1] += &assumptions(replayed, run);
-        sections.push(steps(run));
-        sections.push(run.first_non_finite.as_ref().map_or_else(|| margins(run), fault));
+        let first = replayed.captured.as_ref().and_then(|it| it.step).unwrap_or(0) as usize;
+        sections.push(steps(run, first));
+        sections.push(run.first_non_finite.as_ref().map_or_else(|| margins(run), |it| fault(it, first, replayed)));
         sections.push(fixes(replayed));
         sections.push(prose(conclusion(replayed, run)));
     }
@@ -42,12 +44,14 @@ fn assumptions(replayed: &Replayed, run: &Run) -> String {
     let is_given = |key: &str| replayed.report.checkpoints.iter().flat_map(|it| &it.recipe).any(|it| it.key == key);
     let assumed = TELLING
         .into_iter()
-        .filter(|key| !is_given(key) && replayed.captured.is_none())
+        .filter(|key| !is_given(key) && replayed.captured.is_none() && !run.settings.get(key).is_null())
         .map(|key| format!("{key}={}", run.settings.get(key)));
     let trained = format!("{} of {} train", run.trainable_tensors, count(run.tensors, "tensor"));
     let first = [trained].into_iter().chain(assumed).collect::<Vec<_>>().join(", ");
     let mut table = table();
     table.add_row([cell("Replay"), cell(first)]);
+    let engine = replayed.engine.filter(|&engine| engine != Engine::Torch);
+    table.add_rows(engine.map(|it| [cell(""), cell(if it == Engine::Both { "by both engines" } else { "by the native engine" })]));
     let mut notes: Vec<_> = run.notes.iter().collect();
     if replayed.captured.is_some() {
         let of_fixes =
@@ -90,14 +94,15 @@ pub fn loss(value: f64) -> String {
     if value.abs() < 1e4 { format!("{value:.4}") } else { number(value) }
 }
 
-fn steps(run: &Run) -> String {
+/// `first` is the number of the first.
+fn steps(run: &Run, first: usize) -> String {
     let loss = |value| format!("loss {}", loss(value));
     let mut table = table();
     for (index, step) in run.steps.iter().enumerate() {
         let norm = step.grad_norm.known().map(|norm| format!("gradient norm {}", number(norm))).unwrap_or_default();
         let outcome = outcome(index, step, run.first_non_finite.as_ref());
         table.add_row(
-            [format!("step {index}"), step.loss.known().map(loss).unwrap_or_default(), norm, outcome].map(cell),
+            [format!("step {}", first.saturating_add(index)), step.loss.known().map(loss).unwrap_or_default(), norm, outcome].map(cell),
         );
     }
     table.add_rows(run.loss_after.known().map(|after| ["after", &loss(after), "", ""].map(cell)));
@@ -126,16 +131,20 @@ pub fn outcome(index: usize, step: &Step, fault: Option<&Fault>) -> String {
     }
 }
 
-fn fault(fault: &Fault) -> String {
+fn fault(fault: &Fault, first: usize, replayed: &Replayed) -> String {
     let rows = match fault.rows.len() {
         0 => String::new(),
         1 => format!(", on row {}", fault.rows[0]),
         _ => format!(", on rows {}", list(&fault.rows, 8)),
     };
     let mut table = table();
-    let place = format!("{}, in step {} ({}){rows}", fault.site, fault.step, fault.phase.name());
+    let place = format!("{}, in step {} ({}){rows}", fault.site, first.saturating_add(fault.step), fault.phase.name());
     table.add_row([cell("Breaks at").fg(Color::Red), cell(place).add_attribute(Attribute::Bold)]);
-    table.add_row([cell("Because"), cell(&fault.cause)]);
+    // A captured step's finding has said it already.
+    if fault.source.is_none() || replayed.captured.is_none() {
+        table.add_row([cell("Because"), cell(&fault.cause)]);
+    }
+    table.add_rows(replayed.advice.iter().map(|advice| [cell("Fix"), cell(advice)]));
     let lead_up: Vec<_> = match fault.phase {
         _ if fault.lead_up.is_empty() => Vec::new(),
         Phase::Loss => Vec::new(),

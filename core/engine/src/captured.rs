@@ -20,7 +20,15 @@ pub(crate) fn take(input: &mut Input) -> Vec<Opened> {
         let label = if folder == Path::new("") { ".".into() } else { folder.clone() };
         Opened { label, files: captured::open(&folder), folder, ..Opened::default() }
     };
-    folders.into_iter().map(open).collect()
+    let mut steps: Vec<_> = folders.into_iter().map(open).collect();
+    steps.sort_by_key(|step| !is_at_fault(step));
+    steps
+}
+
+/// Whether, of several ranks that stopped together, it is one whose own passes broke.
+pub(crate) fn is_at_fault(step: &Opened) -> bool {
+    let manifest = captured::manifest(&step.files).map(|file| &file.metadata);
+    manifest.is_some_and(|it| it.get("ranks_at_fault").items().contains(it.get("rank")))
 }
 
 /// The step's batch as a data file, if it had token ids and labels.

@@ -1,5 +1,6 @@
 //! Chooses where the scan and replay compute.
 
+use std::fmt;
 use std::str::FromStr;
 
 use ckpt_audit_compute as compute;
@@ -8,6 +9,8 @@ use ckpt_audit_replay::Places;
 use ckpt_audit_scan::{Kernel, Scanner};
 
 use crate::Progress;
+
+const CHOICES: &str = "use cpu, cuda, cuda:N or auto";
 
 /// Where to compute, as `--device` spells it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,6 +21,8 @@ pub enum Device {
     Cpu,
     /// This GPU, counted from 0, or an error.
     Cuda(usize),
+    /// One that only PyTorch has, as it spells that.
+    Other(&'static str),
 }
 
 impl FromStr for Device {
@@ -28,16 +33,38 @@ impl FromStr for Device {
             "auto" => Some(Self::Auto),
             "cpu" => Some(Self::Cpu),
             "cuda" => Some(Self::Cuda(0)),
-            _ => text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda),
+            _ => match text.split_once(':').map_or(Some((text, 0)), |(kind, at)| Some((kind, at.parse().ok()?))) {
+                Some(("cuda", ordinal)) => Some(Self::Cuda(ordinal)),
+                Some((kind, _)) if !["cpu", "auto", "gpu", ""].contains(&kind) => {
+                    Some(Self::Other(text.to_owned().leak()))
+                }
+                _ => None,
+            },
         }
-        .ok_or("use cpu, cuda, cuda:N or auto")
+        .ok_or(CHOICES)
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            Self::Other(name) => f.write_str(name),
+        }
     }
 }
 
 impl Device {
+    pub(crate) fn refusal(self) -> String {
+        format!("--device {self}: {CHOICES}; any other device is for replay's PyTorch engine")
+    }
+
     pub(crate) fn scanner(self) -> Result<Scanner, String> {
         match self {
             Self::Cuda(ordinal) => Scanner::cuda(open(ordinal)?),
+            Self::Other(_) => Err(self.refusal()),
             // The CPU scans nearly as fast as it reads, and no GPU has been measured to beat it.
             Self::Auto | Self::Cpu => Ok(Scanner::cpu(kernel()?)),
         }

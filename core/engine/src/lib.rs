@@ -16,9 +16,11 @@ mod inspect;
 mod load;
 mod plugins;
 mod policy;
+mod python;
 mod replay;
 mod report;
 mod row;
+mod run;
 mod scaffold;
 mod self_test;
 mod single;
@@ -28,6 +30,7 @@ mod timeline;
 
 pub use catalogue::{Catalogue, OptionEntry, PluginEntry, RuleEntry};
 pub use check::check;
+pub use ckpt_audit_compute::free_host_memory;
 pub use ckpt_audit_formats::{credentials, shell};
 pub use ckpt_audit_recipe::Assignment;
 pub use crash::supervise;
@@ -36,16 +39,17 @@ pub use diff::{Diff, Difference, Status, Version, diff};
 pub use inspect::{Inspection, TensorRow, inspect};
 pub use plugins::{Plugin, PluginSources, Plugins};
 pub use policy::{Gate, PolicyFile};
-pub use replay::{ReplayOptions, Replayed, RowChoice, Untried, replay};
+pub use replay::{Engine, ReplayOptions, Replayed, RowChoice, Untried, next_fix, replay};
 pub use report::{Allowed, Audited, Finding, Json, RecipeEntry, Report, SCHEMA, Skipped};
 pub use row::{RowView, SequenceView, TokenView, show_row};
+pub use run::{Ran, RunOptions, Watched, check_options, run};
 pub use scaffold::{NewPlugin, new_plugin};
 pub use self_test::{SelfTest, self_test};
 pub use timeline::{Health, Save, Timeline};
 
 /// The parts of a [`Replayed`].
 pub mod replayed {
-    pub use crate::replay::CapturedStep;
+    pub use crate::replay::{CapturedStep, Comparison, Parted};
     pub use ckpt_audit_replay::{Agreement, Fault, Fix, Magnitude, Phase, Run, Step, Verdict};
 }
 

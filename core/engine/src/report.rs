@@ -1,11 +1,13 @@
 //! What a check found. These types are the JSON output: fields may be added, never removed or renamed.
 
+use std::path::Path;
+
 use ckpt_audit_sdk::{Severity, Value};
 use serde::{Serialize, Serializer};
 
-use crate::Timeline;
 use crate::figures::Figures;
 use crate::timeline::Contents;
+use crate::{Timeline, Watched};
 
 pub const SCHEMA: u32 = 1;
 
@@ -27,6 +29,9 @@ pub struct Report {
     pub ignored: Vec<String>,
     /// The findings that it excuses.
     pub allowed: Vec<Allowed>,
+    /// What `audit run` saw of its command.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<Watched>,
     #[serde(skip)]
     pub figures: Option<Figures>,
 }
@@ -42,6 +47,18 @@ impl Report {
 
     pub fn has_failures(&self) -> bool {
         self.findings.iter().any(|finding| self.is_failure(finding))
+    }
+
+    /// Names what lay in this folder, which is about to go, without it.
+    pub fn leave_out_folder(&mut self, folder: &Path) {
+        let prefix = folder.join("").display().to_string();
+        let findings = self.findings.iter_mut().chain(self.allowed.iter_mut().map(|it| &mut it.finding));
+        let texts = (findings.flat_map(|it| [&mut it.message, &mut it.fix, &mut it.checkpoint, &mut it.file]))
+            .chain(self.checkpoints.iter_mut().flat_map(|it| it.files.iter_mut().chain([&mut it.path])))
+            .chain(self.skipped.iter_mut().map(|it| &mut it.reason))
+            .chain(&mut self.errors);
+        texts.for_each(|text| *text = text.replace(&prefix, ""));
+        self.timelines.clear();
     }
 
     pub(crate) fn skip(&mut self, skipped: Skipped) {

@@ -22,6 +22,7 @@ pub struct SelfTest {
 pub fn self_test(device: Device) -> Result<SelfTest, String> {
     let gpu = match device {
         Device::Cpu => return Err("the self-test compares a GPU with the CPU; use --device cuda[:N]".to_owned()),
+        Device::Other(_) => return Err(device.refusal()),
         Device::Auto => open(0)?,
         Device::Cuda(ordinal) => open(ordinal)?,
     };

@@ -1,6 +1,6 @@
 """Finds out why a fine-tune's loss is NaN, from a live PyTorch process or from its files.
 
-`check` needs nothing else. `capture` and `watch` need PyTorch, and `AuditCallback` needs transformers too.
+`check` needs nothing else. The others need PyTorch, and each callback needs its trainer too.
 """
 
 from importlib import import_module
@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from ._callback import AuditCallback as AuditCallback
     from ._capture import Capture as Capture
     from ._capture import capture as capture
+    from ._lightning import LightningAuditCallback as LightningAuditCallback
+    from ._replay import load_batch as load_batch
+    from ._replay import replay as replay
     from ._watch import Watch as Watch
     from ._watch import watch as watch
 
@@ -23,6 +26,9 @@ _ON_FIRST_USE = {
     "AuditCallback": "._callback",
     "Capture": "._capture",
     "capture": "._capture",
+    "LightningAuditCallback": "._lightning",
+    "load_batch": "._replay",
+    "replay": "._replay",
     "Watch": "._watch",
     "watch": "._watch",
 }
@@ -35,7 +41,7 @@ if not TYPE_CHECKING:
         try:
             module = import_module(_ON_FIRST_USE[name], __name__)
         except ModuleNotFoundError as error:
-            if error.name not in ("torch", "transformers"):
+            if error.name not in ("torch", "transformers", "lightning"):
                 raise
             advice = f"ckpt_audit.{name} needs {error.name}; run `pip install {error.name}`"
             raise ModuleNotFoundError(advice, name=error.name) from None

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from ._safetensors import is_storable, on_host, size_of
-from ._tensors import tensors_in
+from ._safetensors import is_storable, on_host
+from ._tensors import size_of, tensors_in
 
 _MOST_BYTES = 1 << 30
 _MOST_CALLS = 1024
@@ -18,14 +18,20 @@ _IDS = ("input_ids", "ids", "idx", "tokens", "token_ids")
 _LABELS = ("labels", "targets")
 
 
-def name_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments by the names that `forward` gives them, or else by position."""
+def name_arguments(
+    function: Callable[..., Any] | None, module: nn.Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """The arguments by the names that the function or the module's `forward` gives them, or else by position."""
     try:
-        declared = inspect.signature(module.forward).parameters.values() if args else ()
+        declared = inspect.signature(module.forward if module is not None else function or print).parameters.values()
     except (TypeError, ValueError):
-        declared = ()
+        declared = {}.values()
     names = [it.name for it in declared if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
-    return {**{names[at] if at < len(names) else str(at): value for at, value in enumerate(args)}, **kwargs}
+    named = {**{names[at] if at < len(names) else str(at): value for at, value in enumerate(args)}, **kwargs}
+    # This is how Trainer's `compute_loss` gets what it gives to the model.
+    if module is None and "model" in named and isinstance(named.get("inputs"), Mapping):
+        named |= named.pop("inputs")
+    return named
 
 
 class Batch:
@@ -34,7 +40,7 @@ class Batch:
         self.counts_step_labels = False
         self._room = _MOST_BYTES
 
-    def add(self, arguments: dict[str, Any]) -> None:
+    def add(self, arguments: Mapping[str, Any]) -> None:
         # Trainer passes this to divide the loss by the labels of the whole step.
         self.counts_step_labels |= arguments.get("num_items_in_batch") is not None
         if len(self.calls) < _MOST_CALLS:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import os
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from importlib import metadata
-from typing import Literal
+from typing import Any, Literal
 
 from ._report import AuditError, Report, parse_report
 
@@ -36,28 +37,66 @@ def check(
     """
     if not paths:
         raise TypeError("check() needs a checkpoint file or folder")
-    flags: list[tuple[str, StrPath | None]] = [("data", data), ("base", base), ("fail-on", fail_on)]
-    flags += [("policy", policy or None), ("device", None if device is None else str(device))]
+    flags = [("data", data), ("base", base), ("device", None if device is None else str(device))]
     flags += [("config", path) for path in several(config)]
-    flags += [("set", f"{key}={_spell(value)}") for key, value in (settings or {}).items()]
     flags += [("require", name) for name in several(require)]
-    flags += [("plugin-dir" if os.path.isdir(path) else "plugin", path) for path in several(plugins)]
-    options = [f"--{flag}={os.fspath(value)}" for flag, value in flags if value is not None]
-    options += ["--no-policy"] if policy is False else []
-    command = [find_binary(), "--format=json", *options, "--", *(os.fspath(path) for path in paths)]
-    try:
-        ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    except OSError as error:
-        raise AuditError(f"cannot run {command[0]}: {error.strerror}; install {DISTRIBUTION} again") from error
+    own = [f"--{flag}={os.fspath(value)}" for flag, value in flags if value is not None]
+    return Auditor([*own, *Auditor.of(settings, fail_on, policy, plugins).flags]).report([], paths)
 
-    try:
-        report = parse_report(json.loads(ran.stdout), passed=ran.returncode == 0)
-    except (ValueError, KeyError, TypeError):
-        report = None
-    if report is None or ran.returncode not in (0, 1):
-        said = ran.stderr.decode(errors="replace").split("\nFor more information")[0].strip()
-        raise AuditError(said or f"{command[0]} ended with status {ran.returncode} and no report", report)
-    return report
+
+@dataclass(frozen=True)
+class Auditor:
+    """The binary, with some of its options."""
+
+    flags: Sequence[str] = ()
+    folder: str | None = None
+    """Its working directory."""
+
+    @staticmethod
+    def of(
+        settings: Mapping[str, object] | None,
+        fail_on: FailOn | None,
+        policy: StrPath | Literal[False] | None,
+        plugins: StrPath | Iterable[StrPath],
+    ) -> Auditor:
+        flags: list[tuple[str, StrPath | None]] = [("fail-on", fail_on), ("policy", policy or None)]
+        flags += [("set", assignment) for assignment in assignments(settings)]
+        flags += [("plugin-dir" if os.path.isdir(path) else "plugin", path) for path in several(plugins)]
+        options = [f"--{flag}={os.fspath(value)}" for flag, value in flags if value is not None]
+        return Auditor(options + (["--no-policy"] if policy is False else []))
+
+    def report(self, command: Sequence[str], paths: Iterable[StrPath]) -> Report:
+        ran = self._run([*command, "--format=json", *self.flags, "--", *map(os.fspath, paths)], b"")
+        try:
+            report = parse_report(json.loads(ran.stdout), passed=ran.returncode == 0)
+        except (ValueError, KeyError, TypeError):
+            report = None
+        if report is None or ran.returncode not in (0, 1):
+            raise AuditError(_said(ran), report)
+        return report
+
+    def ask(self, *command: str, about: str = "") -> Any:
+        """Puts one of the questions that only this package asks."""
+        ran = self._run(["ask", *command], about.encode())
+        if ran.returncode != 0:
+            raise AuditError(_said(ran))
+        return json.loads(ran.stdout)
+
+    def _run(self, arguments: list[str], given: bytes) -> subprocess.CompletedProcess[bytes]:
+        binary = find_binary()
+        try:
+            return subprocess.run([binary, *arguments], input=given, capture_output=True, check=False, cwd=self.folder)
+        except OSError as error:
+            raise AuditError(f"cannot run {binary}: {error.strerror}; install {DISTRIBUTION} again") from error
+
+
+def _said(ran: subprocess.CompletedProcess[bytes]) -> str:
+    said = ran.stderr.decode(errors="replace").split("\nFor more information")[0].strip()
+    return said or f"{ran.args[0]} ended with status {ran.returncode} and no report"
+
+
+def assignments(settings: Mapping[str, object] | None) -> list[str]:
+    return [f"{key}={_spell(value)}" for key, value in (settings or {}).items()]
 
 
 def find_binary() -> str:

@@ -39,3 +39,8 @@ def _is_named(key: str) -> bool:
 def _without_group(found: re.Match[str]) -> str:
     start, end = found.span(found.lastindex or 0)
     return found.string[found.start() : start] + _HIDDEN + found.string[end : found.end()]
+
+
+def describe(error: BaseException) -> str:
+    """An exception as a captured step has it."""
+    return redact(f"{type(error).__name__}: {error}")[:500]

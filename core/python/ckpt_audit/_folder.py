@@ -16,12 +16,13 @@ from . import _safetensors
 from ._credentials import scrub
 from ._report import AuditError
 from ._scratch import Scratch, sweep
+from ._tensors import size_of
 
 FORMAT = "ckpt-audit-captured-step"
 VERSION = 1
 MANIFEST = "captured-step.json"
 # Copies up to this many bytes wait in host memory. The rest go to disk at once.
-_HELD_BYTES = 4 << 30
+_HELD_BYTES = 16 << 20
 
 
 def require_replaceable(path: Path) -> None:
@@ -77,7 +78,7 @@ class Draft:
 
     def keep(self, file: str, tensors: Mapping[str, Tensor]) -> None:
         """Takes the values as they are now."""
-        size = sum(map(_safetensors.size_of, tensors.values()))
+        size = sum(map(size_of, tensors.values()))
         if size > self._room:
             self.write(file, tensors)
             return
@@ -94,20 +95,21 @@ class Draft:
     def write_lines(self, file: str, lines: Iterable[str]) -> None:
         with self._place_of(file).open("w", encoding="utf-8") as out:
             out.writelines(f"{line}\n" for line in lines)
-            out.flush()
-            os.fsync(out.fileno())
 
     def write_config(self, file: str, config: Mapping[str, Any]) -> None:
-        self.write_lines(file, [to_json(scrub(_plain(config)))])
+        self.write_lines(file, [to_json(scrub(plain(config)))])
 
-    def publish(self, manifest: Mapping[str, Any], calls: Iterable[Mapping[str, Any]]) -> None:
+    def publish(self, manifest: Mapping[str, Any], calls: Iterable[Mapping[str, Any]], is_lasting: bool = True) -> None:
         while self._held:
             self.write(*self._held.popitem())
-        head = {"format": FORMAT, "version": VERSION, "files": sorted(self._files), **scrub(_plain(manifest))}
+        head = {"format": FORMAT, "version": VERSION, "files": sorted(self._files), **scrub(plain(manifest))}
         # A line for each field and each call, so that the file can be read and searched.
         lines = ["{", *(f'"{key}": {to_json(value)},' for key, value in head.items())]
         self.write_lines(MANIFEST, [*lines, '"calls": [', ",\n".join(map(to_json, calls)), "]}"])
 
+        for file in self._files if is_lasting else ():
+            with self._place_of(file).open("rb") as written:
+                os.fsync(written.fileno())
         require_replaceable(self.path)
         staging, earlier = self._scratch.place("new"), self._scratch.place("old")
         if self.path.exists():
@@ -133,18 +135,18 @@ class Draft:
 
 def to_json(value: object) -> str:
     """Strict JSON, in which non-finite numbers are the strings `nan`, `inf` and `-inf`."""
-    return json.dumps(_plain(value), allow_nan=False)
+    return json.dumps(plain(value), allow_nan=False)
 
 
-def _plain(value: object) -> object:
+def plain(value: object) -> object:
     if isinstance(value, float):
         return value if math.isfinite(value) else str(float(value))
     if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, (set, frozenset)):
         return sorted(map(str, value))
     return str(value).removeprefix("torch.")

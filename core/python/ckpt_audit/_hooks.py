@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +14,10 @@ class Hook:
     """In a copy or a pickle of the model, such as a running average, it does nothing."""
 
     def __init__(self, call: Callable[..., None] | None = None) -> None:
-        # The caller may hold a compiled wrapper of the model, which must not compile this.
-        self._call = torch.compiler.disable(call) if call and "torch._dynamo" in sys.modules else call
+        self._call = call
 
     def __call__(self, *arguments: Any) -> None:
-        if self._call is not None:
+        if self._call is not None and not torch.compiler.is_compiling():
             self._call(*arguments)
 
     def __reduce__(self) -> tuple[type[Hook], tuple[()]]:
@@ -42,6 +40,16 @@ def remove(handles: list[RemovableHandle]) -> None:
 def in_backward() -> bool:
     """Whether autograd is running this thread, as when gradient checkpointing runs a module again."""
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def is_capturing_graph() -> bool:
+    """Whether CUDA is recording this thread's work, which then must not be read or added to."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def is_scripted(module: nn.Module) -> bool:
+    """Whether it is TorchScript, which takes no hooks."""
+    return isinstance(module, torch.jit.ScriptModule)
 
 
 def autocast_of(device_type: str) -> torch.dtype | None:

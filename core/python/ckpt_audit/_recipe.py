@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ._observer import Seen
-from ._subject import Subject
+from ._follow.observer import Seen
+from ._subject import Subject, working_optimizer
 from ._tensors import dtype_name
 
 # From the least range and precision to the most.
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
-def observe(subject: Subject, seen: Seen, autocasts: Iterable[str]) -> dict[str, Any]:
+def observe(subject: Subject, seen: Seen, autocasts: Iterable[str] = ()) -> dict[str, Any]:
     """A key that is absent was not seen, and one that is `None` was seen to be off."""
     trainable, frozen = subject.trainable(), subject.frozen()
     sizes = _sizes([*trainable.values(), *frozen.values()])
@@ -29,6 +29,7 @@ def observe(subject: Subject, seen: Seen, autocasts: Iterable[str]) -> dict[str,
         is_adapter = any("lora" in name.lower() for name in trainable) or 2 * own.total() < sizes.total()
         if is_adapter or narrowest != recipe["dtype"]:
             recipe["trainable_dtype"] = narrowest
+    autocasts = {*autocasts, *map(dtype_name, seen.autocasts)}
     recipe["autocast"] = next((name for name in _DTYPES[:2] if name in autocasts), "none")
     recipe["quantize"] = _quantization(subject.model)
     attention = getattr(getattr(subject.model, "config", None), "_attn_implementation", None)
@@ -37,10 +38,10 @@ def observe(subject: Subject, seen: Seen, autocasts: Iterable[str]) -> dict[str,
     if seen.backward_passes:
         recipe["loss_scale"] = "none" if seen.scaler is None else "dynamic"
         recipe["grad_accum"] = seen.backward_passes
-    if subject.optimizer is not None:
-        recipe["optimizer"] = algorithm(subject.optimizer)
+    if subject.optimizers:
+        recipe["optimizer"] = algorithm(working_optimizer(subject.optimizers[0]))
         recipe["max_grad_norm"] = seen.max_grad_norm if math.isfinite(seen.max_grad_norm or 0) else None
-    return recipe
+    return recipe | subject.known
 
 
 def _sizes(tensors: Iterable[Tensor]) -> Counter[str]:
@@ -53,7 +54,7 @@ def _sizes(tensors: Iterable[Tensor]) -> Counter[str]:
 
 def _quantization(model: nn.Module) -> str:
     for module in model.modules():
-        weight = module._parameters.get("weight", module._buffers.get("weight"))
+        weight = (dict(module._buffers.items()) | dict(module._parameters.items())).get("weight")
         if type(module).__name__.endswith("4bit") or hasattr(weight, "quant_state"):
             return "nf4"
         if type(module).__name__.endswith("8bitLt") or weight is not None and weight.dtype == torch.int8:
@@ -78,6 +79,8 @@ def algorithm(optimizer: Optimizer) -> str:
     ]
     if "8bit" in name or any(value.element_size() == 1 for _, value in moments):
         return "adamw-8bit"
+    if type(optimizer).__module__.startswith("deepspeed."):
+        return "adamw" if getattr(optimizer, "adam_w_mode", True) else "adam"
     if "32bit" in name or any(value.element_size() > parameter.element_size() for parameter, value in moments):
         return "adamw-32bit"
     if not moments:

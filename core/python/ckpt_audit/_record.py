@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from . import _recipe
+from ._batch import Batch
 from ._check import DISTRIBUTION
-from ._credentials import redact
 from ._folder import Draft
-from ._observer import Seen
-from ._safetensors import is_storable, size_of
-from ._subject import Subject, ranks
-from ._tensors import all_finite, count_non_finite
+from ._follow.observer import Seen
+from ._safetensors import is_storable
+from ._subject import Subject, ranks, state_table, working_optimizer
+from ._tensors import all_finite, count_non_finite, local, size_of
 from ._trace import Trace
 
 WEIGHTS = "weights.safetensors"
@@ -37,19 +37,22 @@ class Record:
     def __init__(self, subject: Subject, path: Path) -> None:
         self.outcome: Outcome = "not-called"
         self.non_finite_after: dict[str, int] = {}
+        self.has_gradients = subject.engine is None
         self.draft = Draft(path)
         self._subject = subject
         self._groups: list[dict[str, Any]] | None = None
         self._learnt: dict[str, Any] = {}
-        self._state_before: dict[Tensor, dict[str, Any]] = {}
+        self._states_before: list[tuple[dict[Tensor, Any], dict[Tensor, Any]]] = []
 
-    def keep_before_update(self) -> None:
+    def keep_before_update(self, with_gradients: bool = True) -> None:
         """Takes what the optimizer is about to read."""
         self.outcome = "stopped"
         self._groups = self._describe_groups()
-        self._state_before = {parameter: dict(state) for parameter, state in self._live_state().items()}
+        tables = [state_table(optimizer) for optimizer in self._subject.optimizers]
+        self._states_before = [(live, {key: dict(state) for key, state in live.items()}) for live in tables]
         for file, tensors in self._tensors().items():
-            self.draft.keep(file, tensors)
+            if with_gradients or file != GRADIENTS:
+                self.draft.keep(file, tensors)
 
     def keep_after_update(self) -> None:
         self.outcome = "applied"
@@ -58,81 +61,95 @@ class Record:
         samples = {name: weight.detach().reshape(-1)[:_SAMPLE] for name, weight in weights.items()}
         self.draft.keep("updated.safetensors", samples)
 
-    def is_ruinous(self) -> bool:
-        """Whether the update made weights non-finite that were not."""
-        before = count_non_finite(self.draft.kept(WEIGHTS)) if self.non_finite_after else {}
-        return any(count > before.get(name, 0) for name, count in self.non_finite_after.items())
-
     def undo_update(self) -> None:
-        if self._subject.optimizer is not None:
-            self._learnt["optimizer"] = _recipe.algorithm(self._subject.optimizer)
-        live = self._live_state()
-        live.clear()
-        live.update(self._state_before)
+        self._learnt["optimizer"] = _recipe.algorithm(working_optimizer(self._subject.optimizers[0]))
+        for live, before in self._states_before:
+            live.clear()
+            live.update(before)
         for file, tensors in ((WEIGHTS, self._weights()), (STATE, self._state())):
-            for name, before in self.draft.kept(file):
-                tensors[name].detach().copy_(before)
+            for name, kept in self.draft.kept(file):
+                tensors[name].detach().copy_(kept)
+
+    def observe(self, seen: Seen, trace: Trace | None = None) -> dict[str, Any]:
+        return _recipe.observe(self._subject, seen, trace.autocasts if trace else ()) | self._learnt
 
     def publish(
-        self, seen: Seen, trace: Trace, recipe: dict[str, Any] | None = None, is_brief: bool = False, **facts: Any
+        self,
+        seen: Seen,
+        batch: Batch,
+        trace: Trace | None = None,
+        *,
+        recipe: dict[str, Any] | None = None,
+        is_brief: bool = False,
+        has_rows: bool = True,
+        is_lasting: bool = True,
+        **facts: Any,
     ) -> None:
         """Writes the folder. `recipe` adds to what was observed, and a brief one has no tensor but the batch."""
         draft = self.draft
         try:
             self._allow_for_scale(seen)
             losses = [loss.item() for loss in seen.losses if not loss.is_complex()]
-            is_sound = not trace.has_non_finite() and all(map(math.isfinite, losses))
+            is_sound = not (trace and trace.has_non_finite()) and all(map(math.isfinite, losses))
             for file, tensors in self._tensors().items():
                 if file not in draft:
                     draft.write(file, {} if is_brief else tensors)
-            draft.write("frozen.safetensors", {} if is_brief else self._frozen(is_sound))
-            draft.write("batch.safetensors", trace.batch.tensors())
-            observed = _recipe.observe(self._subject, seen, trace.autocasts) | self._learnt
-            observed |= self._write_rows(trace, has_failed="exception" in facts, is_brief=is_brief)
+            draft.write("frozen.safetensors", {} if is_brief else self._frozen(is_sound and "origin" not in facts))
+            draft.write("batch.safetensors", batch.tensors())
+            observed = self.observe(seen, trace)
+            observed |= self._write_rows(batch if has_rows else Batch(), "exception" in facts, is_brief)
             manifest = {**self._origin(), "recipe": observed | (recipe or {}), **self._step(seen), "losses": losses}
-            draft.publish(manifest | {"dropped_calls": trace.dropped, **facts}, [it.to_json() for it in trace.calls()])
+            manifest |= {"dropped_calls": trace.dropped if trace else 0, **facts}
+            draft.publish(manifest, [it.to_json() for it in trace.calls()] if trace else [], is_lasting)
         finally:
             draft.discard()
 
     def _allow_for_scale(self, seen: Seen) -> None:
         """A step that ends before its scaler has unscaled, as when that refuses float16 gradients, is still scaled."""
         if self.outcome == "not-called" and seen.scaler is not None and seen.loss_scale is not None:
-            known = seen.scaler._per_optimizer_states.get(id(self._subject.optimizer))
+            states = getattr(seen.scaler, "_per_optimizer_states", {})
+            known = next(filter(None, (states.get(id(it)) for it in self._subject.optimizers)), None)
             if known is None or known["stage"].name == "READY":
                 seen.gradient_scale = seen.loss_scale.item()
             if not all_finite(self._subject.gradients()):
                 self.outcome = "skipped"
 
-    def _live_state(self) -> dict[Tensor, dict[str, Any]]:
-        return self._subject.optimizer.state if self._subject.optimizer is not None else {}
+    def _trainable(self) -> dict[str, Tensor]:
+        """A rank may have no part of a weight."""
+        trainable = self._subject.trainable().items()
+        return {name: it for name, it in trainable if is_storable(_own(it)) and (local(it).numel() or self._is_whole)}
+
+    @property
+    def _is_whole(self) -> bool:
+        return not self._subject.is_sharded
 
     def _weights(self) -> dict[str, Tensor]:
-        return {name: weight for name, weight in self._subject.trainable().items() if is_storable(weight)}
+        return {name: _own(weight) for name, weight in self._trainable().items()}
 
     def _state(self) -> dict[str, Tensor]:
-        found, live = {}, self._live_state()
-        for position, weight in enumerate(self._weights().values()):
-            for key, value in live.get(weight, {}).items():
+        found = {}
+        for position, weight in enumerate(self._trainable().values()):
+            for key, value in self._subject.state_of(weight).items():
                 if isinstance(value, (int, float)):
                     value = torch.tensor(value, dtype=torch.float64, device="cpu")
-                if isinstance(value, Tensor) and is_storable(value):
-                    found[f"state/{position}/{key}"] = value
+                if isinstance(value, Tensor) and is_storable(_own(value)):
+                    found[f"state/{position}/{key}"] = _own(value)
         return found
 
     def _tensors(self) -> dict[str, dict[str, Tensor]]:
-        if self._subject.optimizer is None:
+        if not self._subject.optimizers:
             return {}
-        weights = self._weights()
         # A skipped step's gradients never reach the weights, and are meant to overflow now and then.
-        gradients = {} if self.outcome == "skipped" else {name: it.grad for name, it in weights.items()}
-        stored = {f"gradients/{name}": it for name, it in gradients.items() if it is not None and is_storable(it)}
-        return {WEIGHTS: weights, GRADIENTS: stored, STATE: self._state()}
+        has_gradients = self.has_gradients and self.outcome != "skipped"
+        gradients = {name: _own(it.grad) for name, it in self._trainable().items() if it.grad is not None}
+        stored = {f"gradients/{name}": it for name, it in gradients.items() if has_gradients and is_storable(it)}
+        return {WEIGHTS: self._weights(), GRADIENTS: stored, STATE: self._state()}
 
     def _frozen(self, is_sound: bool) -> dict[str, Tensor]:
         """The small ones that rules read: norms, biases, adapters and running statistics. Then any that are damaged."""
-        weights = {name: it for name, it in self._subject.frozen().items() if it.is_floating_point()}
+        weights = {name: it for name, it in self._subject.frozen().items() if it.is_floating_point() and self._is_whole}
         weights = {name: it for name, it in weights.items() if is_storable(it) and not hasattr(it, "quant_state")}
-        buffers = {f"buffers/{name}": it for name, it in self._subject.model.named_buffers() if is_storable(it)}
+        buffers = {f"buffers/{name}": it for name, it in self._subject.buffers().items() if is_storable(it)}
         kept = {name: it for name, it in weights.items() if it.ndim < 2 or "lora" in name.lower()}
         kept |= {name: it for name, it in buffers.items() if name.endswith(("running_mean", "running_var"))}
         if not is_sound:
@@ -142,7 +159,7 @@ class Record:
         return kept
 
     def _describe_groups(self) -> list[dict[str, Any]]:
-        places = {id(weight): (at, name) for at, (name, weight) in enumerate(self._weights().items())}
+        places = {id(weight): (at, name) for at, (name, weight) in enumerate(self._trainable().items())}
         groups = []
         for group in self._subject.groups():
             members = dict(places.pop(id(it)) for it in group["params"] if id(it) in places)
@@ -151,15 +168,16 @@ class Record:
         return groups
 
     def _step(self, seen: Seen) -> dict[str, Any]:
-        optimizer, frozen = self._subject.optimizer, self._subject.frozen()
+        optimizer, frozen = next(iter(self._subject.optimizers), None), self._subject.frozen()
         step: dict[str, Any] = {"frozen": {"tensors": len(frozen), "bytes": sum(map(size_of, frozen.values()))}}
         if seen.scaler is not None and seen.loss_scale is not None:
-            step["scaler"] = {"scale": seen.loss_scale.item(), "growth_factor": seen.scaler.get_growth_factor()}
+            growth = seen.scaler.get_growth_factor() if hasattr(seen.scaler, "get_growth_factor") else 2.0
+            step["scaler"] = {"scale": seen.loss_scale.item(), "growth_factor": growth}
         if optimizer is not None:
             step["optimizer"] = {
                 "class": f"{type(optimizer).__module__}.{type(optimizer).__qualname__}",
                 "outcome": self.outcome,
-                "gradient_scale": seen.gradient_scale,
+                "gradient_scale": float(seen.gradient_scale),
                 "norm_before_clipping": None if seen.grad_norm is None else seen.grad_norm.item(),
                 "non_finite_after": self.non_finite_after,
                 "param_groups": self._groups or self._describe_groups(),
@@ -172,26 +190,28 @@ class Record:
             writer[DISTRIBUTION] = metadata.version(DISTRIBUTION)
         devices = sorted({str(parameter.device) for parameter in self._subject.model.parameters()})
         rank, size = ranks()
-        return {"writer": writer, "devices": devices, "rank": rank, "world_size": size}
+        return {"writer": writer, "devices": devices, "rank": rank, "world_size": size} | (
+            {} if self._is_whole else {"is_shard": True}
+        )
 
-    def _write_rows(self, trace: Trace, has_failed: bool, is_brief: bool) -> dict[str, Any]:
+    def _write_rows(self, batch: Batch, has_failed: bool, is_brief: bool) -> dict[str, Any]:
         """Writes the batch as rows with the configs that rules read them by, and returns its part of the recipe."""
         config = _config_of(self._subject.model)
         if config:
             self.draft.write_config("config.json", config)
-        if not is_brief and (adapter := _adapter_config_of(self._subject)):
+        if not is_brief and self._is_whole and (adapter := _adapter_config_of(self._subject)):
             self.draft.write_config("adapter_config.json", adapter)
-        batches = list(trace.batch.rows(config, has_failed))
+        batches = list(batch.rows(config, has_failed))
         if not batches:
             return {}
         self.draft.write_lines("rows.jsonl", (json.dumps(row) for rows in batches for row in rows))
-        reduction = "step" if trace.batch.counts_step_labels else "micro-batch"
+        reduction = "step" if batch.counts_step_labels else "micro-batch"
         return {"batch_size": len(batches[0]), "order": "file", "loss_reduction": reduction}
 
 
-def describe(error: BaseException) -> str:
-    """An exception as the manifest has it."""
-    return redact(f"{type(error).__name__}: {error}")[:500]
+def _own(tensor: Tensor) -> Tensor:
+    """A rank's part of a tensor is flat, since its shape says nothing of the model."""
+    return tensor if local(tensor) is tensor or not tensor.ndim else local(tensor).detach().reshape(-1)
 
 
 def _option(value: object) -> object:

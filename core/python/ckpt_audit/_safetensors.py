@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import json
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ._tensors import dtype_name, is_plain
+from ._tensors import dtype_name, is_plain, size_of
 
 _CODES = {
     "bool": "BOOL",
@@ -34,10 +33,6 @@ def is_storable(tensor: Tensor) -> bool:
     return dtype_name(tensor.dtype) in _CODES and (tensor.is_sparse or is_plain(tensor))
 
 
-def size_of(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
-
-
 def on_host(tensor: Tensor, copy: bool) -> Tensor:
     """The values in row-major order in host memory."""
     values = tensor.detach().as_subclass(Tensor) if not tensor.is_sparse else tensor.detach().to_dense()
@@ -55,9 +50,7 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
         file.write(len(text).to_bytes(8, "little") + text)
         for tensor in tensors.values():
             values = on_host(tensor, copy=False)
-            file.write(_memory_of(values))
-        file.flush()
-        os.fsync(file.fileno())
+            file.write(memory_of(values))
 
 
 def read(path: Path) -> Iterator[tuple[str, Tensor]]:
@@ -67,10 +60,10 @@ def read(path: Path) -> Iterator[tuple[str, Tensor]]:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         for name, entry in header.items():
             values = torch.empty(entry["shape"], dtype=getattr(torch, dtypes[entry["dtype"]]), device="cpu")
-            file.readinto(_memory_of(values))
+            file.readinto(memory_of(values))
             yield name, values
 
 
-def _memory_of(values: Tensor) -> ctypes.Array[ctypes.c_char]:
+def memory_of(values: Tensor) -> ctypes.Array[ctypes.c_char]:
     # NumPy, the usual way to a tensor's bytes, is optional for PyTorch.
     return (ctypes.c_char * size_of(values)).from_address(values.data_ptr())

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _DEEPEST = 6
+_LONG_LIST = 64
 # Counting makes temporaries several times the size of what is counted.
 _PIECE = 1 << 25
 # Where a call for each tensor costs little. Elsewhere one kernel takes the norms of many.
@@ -26,6 +28,17 @@ def is_plain(tensor: Tensor) -> bool:
         and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     )
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that FSDP 2 or ZeRO 3 has split, or else the tensor."""
+    attributes = getattr(tensor, "__dict__", {})
+    part = attributes.get("ds_tensor", getattr(tensor, "_local_tensor", None))
+    return tensor if part is None else part
+
+
+def size_of(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
 
 
 def is_measurable(tensor: Tensor) -> bool:
@@ -57,6 +70,33 @@ def tensors_in(value: object, name: str = "", depth: int = 0) -> Iterator[tuple[
         yield from tensors_in(child, f"{name}.{key}" if name else str(key), depth + 1)
 
 
+def mapped(value: Any, change: Callable[[Any], Any], kinds: Any = Tensor, depth: int = 0) -> Any:
+    """The value in containers of its own, with each item of these `kinds` changed."""
+    if isinstance(value, kinds):
+        return change(value)
+    if depth == _DEEPEST:
+        return value
+    if type(value) in (tuple, list):
+        if len(value) > _LONG_LIST and isinstance(value[0], (int, float, str)):
+            return value[:]
+        return type(value)([mapped(item, change, kinds, depth + 1) for item in value])
+    if type(value) is dict:
+        return {key: mapped(item, change, kinds, depth + 1) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(mapped(item, change, kinds, depth + 1) for item in value)
+    if isinstance(value, MutableMapping):
+        copied = copy.copy(value)
+        for key, item in list(value.items()):
+            copied[key] = mapped(item, change, kinds, depth + 1)
+        return copied
+    if dataclasses.is_dataclass(type(value)) and any(tensors_in(value)):
+        copied = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(copied, field.name, mapped(getattr(value, field.name, None), change, kinds, depth + 1))
+        return copied
+    return value
+
+
 class Measure:
     """A tensor's range over its finite values, and its counts of the others.
 
@@ -75,7 +115,10 @@ class Measure:
         if not values.is_contiguous():
             # Most such tensors are transposed, and reading those in memory order saves a copy.
             values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
-        self.low, self.high = (end.item() for end in torch.aminmax(values))
+        if values.numel() == 0:
+            self.low, self.high = math.inf, -math.inf
+            return
+        self.low, self.high = torch.stack(torch.aminmax(values)).tolist()
         if not (math.isfinite(self.low) and math.isfinite(self.high)):
             self.low, self.high = math.inf, -math.inf
             for piece in values.reshape(-1).split(_PIECE):
@@ -102,16 +145,36 @@ def count_non_finite(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, int]:
     return {name: count for name, tensor in tensors if is_measurable(tensor) and (count := Measure(tensor).non_finite)}
 
 
-def all_finite(tensors: Iterable[Tensor]) -> bool:
-    """Whether no value is NaN or infinite, in one pass and with one wait for each device."""
-    by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
-    for tensor in tensors:
-        by_device[tensor.device].append(tensor._values() if tensor.is_sparse else tensor)
+def looks_finite(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Flags that are true if no value is NaN or infinite. It takes one pass, and does not wait for a device.
+
+    A total can overflow although every value is finite, so only `is_finite` can confirm a flag that is false.
+    """
+    alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    for values in _values_of(tensors):
+        alike[values.device, values.dtype].append(values)
+    flags = []
     with torch.no_grad():
-        for device, group in by_device.items():
+        for (device, _), group in alike.items():
             totals = [it.sum() for it in group] if device.type in _SUMMED_ON else torch._foreach_norm(group)
-            # A total can overflow although every value is finite.
-            looks_finite = torch.stack(list(totals)).isfinite().tolist()
-            if count_non_finite((str(at), group[at]) for at, is_finite in enumerate(looks_finite) if not is_finite):
-                return False
-    return True
+            flags.append(torch.stack(list(totals)).isfinite().all())
+    return flags
+
+
+def is_finite(tensors: Iterable[Tensor]) -> bool:
+    return not any(Measure(values).non_finite for values in _values_of(tensors) if not all(looks_finite([values])))
+
+
+def all_finite(tensors: Iterable[Tensor]) -> bool:
+    tensors = list(tensors)
+    return all(looks_finite(tensors)) or is_finite(tensors)
+
+
+def _values_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    for tensor in tensors:
+        if type(tensor) is not Tensor or tensor.is_sparse:
+            tensor = tensor._values() if tensor.is_sparse else local(tensor)
+            if not is_plain(tensor):
+                continue
+        if (tensor.is_floating_point() and tensor.element_size() > 1 or tensor.is_complex()) and tensor.numel():
+            yield tensor

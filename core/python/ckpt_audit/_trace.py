@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 from . import _hooks
@@ -120,6 +121,12 @@ class Backward:
         }
 
 
+def _measure(tensor: Tensor) -> Measure:
+    # The search for the operation at fault must not follow these.
+    with _disable_current_modes():
+        return Measure(tensor)
+
+
 def _first_bad(gradients: list[Gradient]) -> list[Gradient]:
     return sorted((it for it in gradients if it.measure.non_finite), key=lambda it: it.is_absorbed)[:1]
 
@@ -188,7 +195,7 @@ class Trace:
             return
         arguments: dict[str, Any] = {**{str(at): value for at, value in enumerate(args)}, **kwargs}
         if not frames and not is_rerun:
-            arguments = name_arguments(module, args, kwargs)
+            arguments = name_arguments(None, module, args, kwargs)
             self.batch.add(arguments)
         inputs = list(tensors_in(arguments))
         for device_type in {tensor.device.type for _, tensor in inputs}:
@@ -233,7 +240,7 @@ class Trace:
                 if known and known[1] == tensor._version and known[2] >= since and known[0]() is tensor:
                     measure = known[3]
                 else:
-                    measure = Measure(tensor)
+                    measure = _measure(tensor)
                     if is_versioned:
                         self._measured[id(tensor)] = weakref.ref(tensor), tensor._version, next(self._clock), measure
                 found.append((name, measure, None if tensor.grad_fn is None else type(tensor.grad_fn).__name__))
@@ -278,7 +285,7 @@ class Trace:
             self._add(node.owner, self._measure_gradient(gradient), target, node)
 
     def _measure_gradient(self, gradient: Tensor | None) -> Measure | None:
-        return Measure(gradient) if self._is_on and gradient is not None and is_measurable(gradient) else None
+        return _measure(gradient) if self._is_on and gradient is not None and is_measurable(gradient) else None
 
     def _add(self, call: Backward, measure: Measure | None, target: Node | None, maker: Node | None) -> None:
         if measure is not None:

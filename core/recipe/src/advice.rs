@@ -63,6 +63,11 @@ fn in_pytorch(key: &str, word: &str) -> String {
         }
         ("attention", _) => format!("load the model with attn_implementation=\"{word}\""),
         ("lr" | "eps" | "fused" | "weight_decay", _) => format!("pass {key}={word} to the optimizer"),
+        ("max_grad_norm", _) => format!("call torch.nn.utils.clip_grad_norm_(parameters, {word}) before the update"),
+        ("float32_modules", _) => {
+            format!("keep {word} in float32, with autocast off: cast its inputs up, and its outputs back")
+        }
+        ("drop_rows", _) => "mend those rows or filter them out; others like them will break the same way".to_owned(),
         ("drop_empty", "true") => "filter out the rows that have no label".to_owned(),
         ("loss_reduction", "step") => "sum the loss and divide by the whole step's count of labels".to_owned(),
         ("order", "balanced") => "sample both classes into every batch".to_owned(),

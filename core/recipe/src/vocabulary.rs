@@ -14,6 +14,7 @@ pub(crate) enum Kind {
     Count,
     Pair,
     Names,
+    Rows,
     Column,
     LossScale,
     Optimizer,
@@ -70,13 +71,14 @@ const LONG_ROWS: [&str; LongRows::ALL.len()] = {
     names
 };
 
-const VOCABULARY: [(&str, Kind); 38] = [
+const VOCABULARY: [(&str, Kind); 40] = [
     ("dtype", Kind::FloatDtype),
     ("trainable_dtype", Kind::FloatDtype),
     ("autocast", Kind::Autocast),
     ("loss_scale", Kind::LossScale),
     ("master_weights", Kind::Flag),
     ("master_dtype", Kind::FloatDtype),
+    ("float32_modules", Kind::Names),
     ("quantize", Kind::Word(&["none", "int8", "nf4", "fp4"])),
     ("optimizer", Kind::Optimizer),
     ("fused", Kind::Flag),
@@ -96,6 +98,7 @@ const VOCABULARY: [(&str, Kind); 38] = [
     ("order", Kind::Word(&["file", "shuffled", "balanced"])),
     ("loss_reduction", Kind::Word(&["micro-batch", "step"])),
     ("drop_empty", Kind::Flag),
+    ("drop_rows", Kind::Rows),
     ("supervise", Kind::Word(&["completion", "all"])),
     ("text_column", Kind::Column),
     ("prompt_column", Kind::Column),
@@ -158,6 +161,10 @@ impl Kind {
             // A regular expression may hold commas and brackets.
             Self::Names if value.as_str().is_some() && text.contains(['*', '|', '\\']) => vec![text.as_str()].into(),
             Self::Names => Some(parts().collect::<Vec<_>>()).filter(|names| !names.is_empty())?.into(),
+            Self::Rows => {
+                let row = |part: &str| Self::Count.normalise(&part.into());
+                parts().map(row).collect::<Option<Vec<_>>>().filter(|rows| !rows.is_empty())?.into()
+            }
             Self::Column => Some(text.as_str()).filter(|_| !word.is_empty() && value.items().is_empty())?.into(),
             Self::LossScale | Self::Autocast if is_off => "none".into(),
             Self::LossScale if word == "dynamic" => word.into(),
@@ -179,6 +186,7 @@ impl Kind {
             Self::Count => "a whole number above 0".to_owned(),
             Self::Pair => "two numbers, such as 0.9,0.999".to_owned(),
             Self::Names => "module names, such as q_proj,v_proj".to_owned(),
+            Self::Rows => "row numbers from 1, such as 7,40".to_owned(),
             Self::Column => "the name of a column".to_owned(),
             Self::LossScale => "none, dynamic or a number above 0".to_owned(),
             Self::Autocast => "none, float16 or bfloat16".to_owned(),

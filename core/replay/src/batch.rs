@@ -8,7 +8,7 @@ use ckpt_audit_sdk::{IGNORE_INDEX, Side};
 use crate::cut::cut;
 use crate::losses::Loss;
 use crate::models::Sizes;
-use crate::settings::{Order, Settings};
+use crate::settings::{self, Settings};
 use crate::{Error, Marks, Result, Row, Sequence};
 
 /// Attention's work grows with the square of the length. Past this and the model's context, a row is an uncut file.
@@ -47,9 +47,54 @@ pub struct Batch {
     pub mismatched: Option<Tokens>,
 }
 
+/// Which rows each micro-batch has, going round without end.
+pub struct Order<'a> {
+    rows: Vec<Cow<'a, Row>>,
+    settings: &'a Settings,
+}
+
+impl<'a> Order<'a> {
+    pub fn new(rows: &'a [Row], settings: &'a Settings) -> Result<Self> {
+        let longest = settings.max_length.unwrap_or(usize::MAX);
+        let is_supervised = |it: &Sequence| {
+            it.marks.is_some() || it.labels.iter().take(longest).skip(1).any(|&label| label != IGNORE_INDEX)
+        };
+        let kept = |row: &Cow<Row>| !settings.drop_empty || row.sequences.iter().any(is_supervised);
+        let wanted = || rows.iter().filter(|row| !settings.drop_rows.contains(&row.number));
+        let mut order: Vec<_> = wanted().filter_map(|row| cut(row, &settings.cutting).transpose()).collect::<Result<_>>()?;
+        let are_all_too_long = order.is_empty();
+        order.retain(kept);
+        if order.is_empty() {
+            return Err(Error::Data(match rows {
+                [] => "it has no rows; give --data a file that has some".to_owned(),
+                _ if wanted().next().is_none() => "drop_rows leaves no row; drop fewer".to_owned(),
+                _ if are_all_too_long => {
+                    format!("every row is too long for max_length={longest}, and is dropped; raise it")
+                }
+                _ => "no row has a supervised token, so drop_empty leaves none; check the labels and max_length".into(),
+            }));
+        }
+        if settings.order == settings::Order::Balanced {
+            order = alternate(order);
+        }
+        Ok(Self { rows: order, settings })
+    }
+
+    pub fn rows(&self, index: usize) -> impl Iterator<Item = &Row> {
+        let size = self.settings.batch_size;
+        (0..size).map(move |at| &*self.rows[(index * size + at) % self.rows.len()])
+    }
+
+    /// How many steps it takes to reach all of these rows, leaving aside any that are dropped.
+    pub fn steps_to_reach(&self, numbers: &[u64]) -> usize {
+        let places = numbers.iter().filter_map(|&number| self.rows.iter().position(|row| row.number == number));
+        places.max().map_or(0, |last| last / (self.settings.batch_size * self.settings.grad_accum) + 1)
+    }
+}
+
 /// An endless run of micro-batches.
 pub struct Batches<'a> {
-    order: Vec<Cow<'a, Row>>,
+    pub order: Order<'a>,
     settings: &'a Settings,
     sizes: Sizes,
     pad: u32,
@@ -57,40 +102,13 @@ pub struct Batches<'a> {
 
 impl<'a> Batches<'a> {
     pub fn new(rows: &'a [Row], settings: &'a Settings, sizes: Sizes, pad: Option<i64>) -> Result<Self> {
-        let longest = settings.max_length.unwrap_or(usize::MAX);
-        let is_supervised = |it: &Sequence| {
-            it.marks.is_some() || it.labels.iter().take(longest).skip(1).any(|&label| label != IGNORE_INDEX)
-        };
-        let kept = |row: &Cow<Row>| !settings.drop_empty || row.sequences.iter().any(is_supervised);
-        let mut order: Vec<_> =
-            rows.iter().filter_map(|row| cut(row, &settings.cutting).transpose()).collect::<Result<_>>()?;
-        let are_all_too_long = order.is_empty();
-        order.retain(kept);
-        if order.is_empty() {
-            return Err(Error::Data(match rows {
-                [] => "it has no rows; give --data a file that has some".to_owned(),
-                _ if are_all_too_long => {
-                    format!("every row is too long for max_length={longest}, and is dropped; raise it")
-                }
-                _ => "no row has a supervised token, so drop_empty leaves none; check the labels and max_length".into(),
-            }));
-        }
-        if settings.order == Order::Balanced {
-            order = alternate(order);
-        }
         let pad = pad.filter(|&id| (0..sizes.vocabulary as i64).contains(&id)).unwrap_or(0) as u32;
-        Ok(Self { order, settings, sizes, pad })
+        Ok(Self { order: Order::new(rows, settings)?, settings, sizes, pad })
     }
 
     /// How many micro-batches there are before they repeat, at most.
     pub fn period(&self) -> usize {
-        self.order.len()
-    }
-
-    /// How many steps it takes to reach all of these rows, leaving aside any that are dropped.
-    pub fn steps_to_reach(&self, numbers: &[u64]) -> usize {
-        let places = numbers.iter().filter_map(|&number| self.order.iter().position(|row| row.number == number));
-        places.max().map_or(0, |last| last / (self.settings.batch_size * self.settings.grad_accum) + 1)
+        self.order.rows.len()
     }
 
     pub fn of_step(&self, step: usize) -> Result<Vec<Batch>> {
@@ -99,9 +117,8 @@ impl<'a> Batches<'a> {
     }
 
     pub fn get(&self, index: usize) -> Result<Batch> {
-        let size = self.settings.batch_size;
         let (mut rows, mut sequences, mut desirable, mut length) = (Vec::new(), Vec::new(), Vec::new(), 0);
-        for row in (0..size).map(|at| &self.order[(index * size + at) % self.order.len()]) {
+        for row in self.order.rows(index) {
             rows.push(row.number);
             for (sequence, is_desirable) in self.examples(row)? {
                 self.check(sequence).map_err(|problem| Error::Data(format!("row {} {problem}", row.number)))?;

@@ -16,6 +16,9 @@ pub enum Error {
     /// A value of the recipe.
     #[error("{0}")]
     Setting(String),
+    /// Python could not make the run.
+    #[error("{0}")]
+    Refused(String),
     /// The run would not fit in memory.
     #[error("{0}")]
     Memory(String),

@@ -3,10 +3,10 @@
 //! Everything is computed in float32, and rounded to the recipe's dtype wherever PyTorch would store a result. So a
 //! float16 failure shows here as it does there, and each value is seen before it overflows.
 //!
-//! From the top down: `judge` gives verdicts and searches for a fix, over two kinds of job. `recorded` redoes only the
-//! optimizer's step, from gradients that PyTorch made. `native` trains a model: `session` plans one run; `trainer`
-//! takes its steps, with `losses` and `optimizers`; and `network` drives one of the `models`, which are made of `ops`
-//! on a `tape`. Either runs in one of the `places`.
+//! From the top down: `judge` gives verdicts and searches for a fix, over three kinds of job. `pytorch` has Python take
+//! the steps. `recorded` redoes only the optimizer's step, from gradients that PyTorch made. `native` trains a model:
+//! `session` plans one run; `trainer` takes its steps, with `losses` and `optimizers`; and `network` drives one of the
+//! `models`, which are made of `ops` on a `tape`. The last two run in one of the `places`.
 
 #![forbid(unsafe_code)]
 #![deny(missing_docs)]
@@ -25,12 +25,14 @@ mod ops;
 mod optimizers;
 mod parameters;
 mod places;
+pub mod pytorch;
 mod quantize;
 pub mod recorded;
 mod report;
 mod resident;
 mod session;
 mod settings;
+pub mod sketch;
 mod subject;
 mod tape;
 #[cfg(test)]

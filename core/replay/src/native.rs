@@ -9,7 +9,8 @@ use crate::models::Model;
 use crate::places::Place;
 use crate::session::{Plan, Purpose, Trained};
 use crate::settings::{LossScale, Settings};
-use crate::{Assignments, Fix, Places, Progress, Result, Row, Run, Search, Source, Subject};
+use crate::sketch::Sketches;
+use crate::{Assignments, Error, Fix, Places, Progress, Result, Row, Run, Search, Source, Subject};
 
 /// Settings that act before the rows reach a replay, so that a search cannot try them.
 const UPSTREAM: [&str; 1] = ["supervise"];
@@ -52,7 +53,22 @@ impl Replay<'_> {
         judge::search(&mut Native { replay: self, reference: None }, baseline, suggested)
     }
 
+    /// Refuses what it could not train under this change, without reading the weights.
+    pub fn require_implemented(&self, change: &Assignments) -> Result<()> {
+        self.plan(Settings::new(&change.applied_to(self.recipe), self.rows)?).map(drop)
+    }
+
+    /// The tensors of its first pass, for another engine's to be compared with.
+    pub fn sketch(&self) -> Result<Sketches> {
+        let plan = self.plan(Settings::new(self.recipe, self.rows)?)?;
+        let sketch = |place: &Place| Ok((self.sketch_in(&plan, place)?, Run::default()));
+        Ok(self.places.attempt(sketch, |(_, run)| run)?.0)
+    }
+
     fn plan(&self, settings: Settings) -> Result<Plan> {
+        if !settings.float32_modules.is_empty() {
+            return Err(Error::Setting("replay does not implement float32_modules".to_owned()));
+        }
         Ok(Plan::new(Model::new(self.subject, self.source, &settings)?, settings))
     }
 }

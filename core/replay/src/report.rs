@@ -179,6 +179,14 @@ pub enum Phase {
 }
 
 impl Phase {
+    /// In the order of a step.
+    pub const ALL: [Self; 4] = [Self::Forward, Self::Loss, Self::Backward, Self::Optimizer];
+
+    /// The one that reports call so.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|phase| phase.name() == name)
+    }
+
     /// Its name in reports.
     pub fn name(self) -> &'static str {
         match self {
@@ -205,6 +213,12 @@ pub struct Fault {
     pub rows: Vec<u64>,
     /// The magnitudes just before it, oldest first.
     pub lead_up: Vec<Magnitude>,
+    /// The operation, where PyTorch ran it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub op: Option<String>,
+    /// Its `file:line`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
 }
 
 /// The greatest magnitude in one tensor, before it was rounded.

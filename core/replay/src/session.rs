@@ -4,16 +4,19 @@ use std::collections::BTreeSet;
 
 use ckpt_audit_compute::formulas::Difference;
 use ckpt_audit_compute::{Formula, Precision};
+use ckpt_audit_sdk::Side;
 use ckpt_audit_sdk::text::count;
 
 use crate::batch::Batches;
 use crate::judge::{Group, Setup, Update};
+use crate::losses::Loss;
 use crate::memory::{self, Budget, Need};
 use crate::models::Model;
 use crate::network::Network;
 use crate::parameters::{Kind, Parameters};
 use crate::places::Place;
 use crate::settings::{LossScale, Order, Settings};
+use crate::sketch::Sketches;
 use crate::trainer::Trainer;
 use crate::watch::peaks;
 use crate::{Caveats, Number, Progress, Replay, Result, Run, Step, optimizers};
@@ -61,12 +64,11 @@ pub struct Trained {
 impl Replay<'_> {
     pub(crate) fn train(&self, name: &str, plan: &Plan, purpose: Purpose, place: &Place) -> Result<Trained> {
         let (model, settings) = (&plan.model, &plan.setup.settings);
-        let pad = self.pad.or(self.subject.config.get("pad_token_id").as_i64());
-        let batches = Batches::new(self.rows, settings, model.architecture.sizes(), pad)?;
+        let batches = Batches::new(self.rows, settings, model.architecture.sizes(), self.pad_token())?;
         let asked = self.steps.get();
         let (updates_kept, least) = match purpose {
             Purpose::Baseline => (0, asked),
-            Purpose::Fix { failed_on, .. } => (2, asked.max(batches.steps_to_reach(failed_on))),
+            Purpose::Fix { failed_on, .. } => (2, asked.max(batches.order.steps_to_reach(failed_on))),
             Purpose::Reference => (2, asked),
         };
         // A new LoRA takes one step more to judge, and whether it is new shows only once it is loaded.
@@ -123,6 +125,40 @@ impl Replay<'_> {
             device: String::new(),
         };
         Ok(Trained { run, steps: all_steps, update })
+    }
+}
+
+impl Replay<'_> {
+    /// The tensors of the first step's first micro-batch, with a loss scale of 1.
+    pub(crate) fn sketch_in(&self, plan: &Plan, place: &Place) -> Result<Sketches> {
+        let mut settings = Settings { loss_scale: LossScale::None, grad_accum: 1, ..plan.setup.settings.clone() };
+        let mut rows = self.rows.to_vec();
+        // Engines lay out pairs in ways of their own, and the model's kernels are the same under any loss.
+        if settings.loss.has_reference() {
+            settings.loss = Loss::CausalLm;
+            rows.iter_mut().flat_map(|row| &mut row.sequences).for_each(|it| it.side = Side::Single);
+        }
+        let settings = &settings;
+        let model = &plan.model;
+        let batches = Batches::new(&rows, settings, model.architecture.sizes(), self.pad_token())?;
+        let report = |task: &str, done, total| (self.progress)(Progress { run: "comparison", task, done, total });
+        let parameters = Parameters::load(&model.parameters, (self.source, place), false, &|_, _| {})?;
+        let network = Network { architecture: &*model.architecture, parameters: &parameters, settings, recomputes: true };
+        let mut trainer = Trainer::new(network, &batches, 1, &report)?;
+        trainer.watch.sketches = Some(Sketches::new(&batches.get(0)?.tokens.attended));
+        let (_, gradients) = trainer.gradients(0)?;
+        for (parameter, gradient) in model.parameters.iter().zip(gradients).rev() {
+            gradient.map_or(Ok(()), |it| trainer.watch.sketch(&parameter.name, "weight gradient", &it))?;
+        }
+        let precisions = model.parameters.iter().map(|it| it.precision).chain(settings.autocast);
+        let narrowest = precisions.filter(|&it| it != Precision::F32).max_by_key(|&it| it == Precision::BF16);
+        let mut sketches = trainer.watch.sketches.unwrap_or_default();
+        sketches.narrowest = narrowest;
+        Ok(sketches)
+    }
+
+    fn pad_token(&self) -> Option<i64> {
+        self.pad.or(self.subject.config.get("pad_token_id").as_i64())
     }
 }
 

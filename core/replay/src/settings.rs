@@ -76,6 +76,8 @@ pub struct Settings {
     /// What that count is raised to. TRL makes it 1, so that a step with no label has a loss of 0.
     pub least_labels: usize,
     pub drop_empty: bool,
+    pub drop_rows: Vec<u64>,
+    pub float32_modules: Vec<String>,
     pub lora_r: Option<usize>,
     pub lora_alpha: Option<f64>,
     pub lora_rslora: Option<bool>,
@@ -121,6 +123,8 @@ impl Settings {
             reduces_by_step: read.choice("loss_reduction", REDUCTIONS)?.unwrap_or(false),
             least_labels: usize::from(recipe.is("framework", "trl")),
             drop_empty: recipe.flag("drop_empty"),
+            drop_rows: recipe.value("drop_rows").items().iter().filter_map(Value::as_u64).collect(),
+            float32_modules: names("float32_modules"),
             lora_r: read.count("lora_r")?,
             lora_alpha: read.number("lora_alpha")?,
             lora_rslora: recipe.value("lora_rslora").as_bool(),
@@ -136,6 +140,18 @@ impl Settings {
             )));
         }
         Ok(settings)
+    }
+
+    /// Without those of the settings that `may_go` which native replay cannot run, for a job that does not run them.
+    pub fn leaving_out(recipe: &Recipe, rows: &[Row], may_go: impl Fn(&str) -> bool) -> Result<Self> {
+        let mut known = recipe.clone();
+        known.settings.retain(|setting| {
+            let alone = Assignments::from_iter([(&setting.key, setting.value.clone()), (&"master_weights".into(), true.into())]);
+            // Together these have a limit, which is about rows.
+            let is_of_batch = rows.is_empty() && ["batch_size", "grad_accum"].contains(&setting.key.as_str());
+            !may_go(&setting.key) || !is_of_batch && Self::new(&alone.applied_to(&Recipe::default()), &[]).is_ok()
+        });
+        Self::new(&known, rows)
     }
 
     /// The same training wholly in float32, with this `eps`: what a fix is measured against.
@@ -188,6 +204,7 @@ impl Settings {
             ("order", name_of(ORDERS, self.order)),
             ("loss_reduction", name_of(REDUCTIONS, self.reduces_by_step)),
             ("drop_empty", self.drop_empty.into()),
+            ("drop_rows", when(!self.drop_rows.is_empty(), self.drop_rows.clone().into())),
         ];
         entries.into_iter().chain(self.adapter_entries()).filter(|(_, value)| !value.is_null()).collect()
     }

@@ -121,6 +121,8 @@ pub struct Row {
     pub sequences: Vec<Sequence>,
     /// For KTO: whether the completion is desirable.
     pub label: Option<bool>,
+    /// For a classifier: its class, or the number to predict.
+    pub target: Option<f64>,
 }
 
 /// Tokens before truncation and before the labels' shift.

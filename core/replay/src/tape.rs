@@ -69,6 +69,9 @@ impl Forward<'_> {
         rule: impl FnOnce(&mut Backward, Tensor) -> Result<()> + 'static,
     ) -> Result<Var> {
         let tensor = self.watch.store(site, Seen::Forward(what), unrounded.into(), precision)?;
+        if what == "output" {
+            self.watch.sketch(site, what, &tensor)?;
+        }
         Ok(self.push(site, tensor, precision, wants_gradient, Some(Box::new(rule))))
     }
 
@@ -132,7 +135,10 @@ impl<'a> Backward<'a> {
             self.site = site;
             match (rule, self.pending[index].take()) {
                 (None, gradient) => return Ok(gradient),
-                (Some(rule), Some(gradient)) => rule(self, gradient)?,
+                (Some(rule), Some(gradient)) => {
+                    self.watch.sketch(&self.site, "gradient", &gradient)?;
+                    rule(self, gradient)?
+                }
                 (Some(_), None) => {}
             }
         }

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use ckpt_audit_compute::{Figures, Later, Precision, Tensor, Unrounded};
 use ckpt_audit_sdk::text::{number, split_layer};
 
+use crate::sketch::Sketches;
 use crate::{Fault, Magnitude, Number, Phase, Result};
 
 const LEAD_UP: usize = 6;
@@ -56,6 +57,8 @@ pub struct Watch {
     pub fault: Option<Fault>,
     pub weight_underflow: Tally,
     pub activation_underflow: Tally,
+    /// Kept only for a comparison with another engine.
+    pub sketches: Option<Sketches>,
     trail: VecDeque<Magnitude>,
     /// The highest of each kind of module, whatever its layer: a large residual shows in every layer after it.
     highest: BTreeMap<(Phase, String), Magnitude>,
@@ -84,6 +87,10 @@ impl Watch {
 
     pub fn note(&mut self, site: &str, seen: Seen, later: Later, precision: Precision) {
         self.unjudged.push(Sighting { site: site.to_owned(), seen, precision, pieces: vec![later] });
+    }
+
+    pub fn sketch(&mut self, site: &str, what: &'static str, tensor: &Tensor) -> Result<()> {
+        self.sketches.as_mut().map_or(Ok(()), |sketches| sketches.add(site, what, tensor))
     }
 
     /// Where the next result will be, for [`Watch::join_pieces`].
@@ -154,6 +161,8 @@ impl Watch {
             cause,
             rows: self.rows.clone(),
             lead_up: std::mem::take(&mut self.trail).into(),
+            op: None,
+            source: None,
         });
     }
 

@@ -20,8 +20,7 @@ pub const RULE: Rule = Rule::new(
      is no cure.",
 );
 
-const OBSERVE: &str = "to see the real dtypes, add `import ckpt_audit` and wrap one step in \
-                       `with ckpt_audit.capture(model, optimizer, \"step/\"):`, then run `audit step/`";
+const OBSERVE: &str = "to see the real dtypes, put `audit run --steps 1 --` before the training command";
 /// Half of the least positive float16.
 const ROUNDS_TO_ZERO: f64 = 1.0 / (1 << 25) as f64;
 

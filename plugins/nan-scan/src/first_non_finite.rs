@@ -2,22 +2,24 @@ use ckpt_audit_sdk::text::{count, fold_names, number, percent};
 use ckpt_audit_sdk::{Dtype, File, Finding, Report, Result, Role, Rule, Run, Severity, Tensor, Value};
 
 use crate::module_calls::{Call, Calls, Measured, Origin};
+use crate::origin::Operation;
 
 pub const RULE: Rule = Rule::new(
     "first-non-finite",
     "Where a captured step first made NaN or infinity",
-    "A captured step lists what every module took and gave, forward and backward. This names the first whose inputs \
-     were finite and whose output was not; in the backward pass it names the operation too. The batch, the loss and \
-     the optimizer's update are named in the same way.\n\n\
-     It is an error when the value reaches the model's output, the loss, the gradients or the weights. It is a note \
-     when later code replaces the value, and when a loss scaler skipped the step for a float16 overflow, which is \
-     routine. Minus infinity in a mask, in masked scores or in masked logits is healthy.\n\n\
+    "A step that breaks is run again, and each value that is not finite is followed from the operation that made it. \
+     This names the first that reached the loss or a gradient: the operation, its file and line, the range of what it \
+     was given, and the rows that are enough to cause it. For a fault in the backward pass, the line is that of the \
+     forward pass. A bad input, a bad weight and the optimizer's update are named too. Where the step could not be \
+     run again, it names the first module whose inputs were finite and whose output was not.\n\n\
+     It is an error when the value reaches the model's output, the gradients or the weights, and a warning when it \
+     reaches only the loss of a run that went on. It is a note when later code replaces the value, and when a loss \
+     scaler skipped the step for a float16 overflow, which is routine. Minus infinity in a mask, in masked scores or \
+     in masked logits is healthy.\n\n\
      In float16 the cause is nearly always an overflow past 65504: compute that module in bfloat16 or float32. \
-     Otherwise look in its code for a division by zero, or a root or logarithm at 0. Then capture again.",
+     Otherwise keep the operation away from where it is undefined, as the finding says.",
 );
 
-/// The square of anything larger is past the end of float16.
-const SQUARE_OVERFLOWS: f64 = 256.0;
 /// Below this scale, scaling cannot be what overflowed a dtype with float32's range.
 const HUGE_SCALE: f64 = 1e20;
 
@@ -30,12 +32,26 @@ pub fn check(run: &Run, report: &mut Report) -> Result<()> {
     let step = Step { run, file, forward: Calls::of(manifest, "forward"), backward: Calls::of(manifest, "backward") };
     let finding = step.find();
     match (manifest.get("exception").as_str(), &finding) {
-        (Some(exception), None) => report.skip(&RULE, format!("the step was finite until it raised {exception}")),
+        (Some(exception), None) => report.skip(&RULE, raised(exception, Operation::of(manifest.get("origin")))),
         (_, None) if manifest.get("calls").items().is_empty() => report.inapplicable(&RULE, "no module was called"),
         _ => {}
     }
-    finding.into_iter().for_each(|finding| report.add(finding.file(file)));
+    if let left_out @ [_, ..] = manifest.get("left_out").items() {
+        report.skip(&RULE, format!("left out: {}", left_out.iter().map(Value::to_string).collect::<Vec<_>>().join("; ")));
+    }
+    finding.into_iter().for_each(|finding| report.add(step.numbered(finding).file(file)));
     Ok(())
+}
+
+fn raised(exception: &str, operation: Option<Operation>) -> String {
+    match operation {
+        Some(operation) => format!("the step was finite until {} and raised {exception}", operation.given()),
+        None if exception.contains("device-side assert") => format!(
+            "the step raised {exception}. That is nearly always an id or a label out of range, and nothing on that \
+             device can be read after it; the same command on the CPU gets the operation and its line named"
+        ),
+        None => format!("the step was finite until it raised {exception}"),
+    }
 }
 
 struct Step<'a> {
@@ -64,13 +80,55 @@ impl Step<'_> {
         self.file.metadata.get(key)
     }
 
+    /// Begins the message with the step and, of several ranks, with this one.
+    fn numbered(&self, mut finding: Finding) -> Finding {
+        let rank = self.get("rank").as_u64().filter(|_| self.get("world_size").as_u64() > Some(1));
+        let step = match (self.get("logged_step").as_u64(), self.get("step_number").as_u64()) {
+            (Some(step), _) => Some((step, "as the trainer logs it")),
+            (None, step) => step.map(|step| (step, "counted from 0")),
+        };
+        let place = step.map(|(step, how)| format!("at step {step} ({how})")).into_iter();
+        let place: Vec<_> = place.chain(rank.map(|rank| format!("on rank {rank}"))).collect();
+        if !place.is_empty() {
+            finding.message = format!("{}, {}", place.join(" "), finding.message);
+        }
+        step.into_iter().fold(finding, |finding, (step, _)| finding.evidence("step", step))
+    }
+
+    fn at_operation(&self, operation: Operation) -> Finding {
+        let is_harmless = self.file.metadata.has("is_harmless");
+        let severity = if is_harmless { Severity::Warning } else { Severity::Error };
+        let mut finding = operation.finding(&RULE, severity);
+        let call = self.forward.iter().filter(|it| it.site() == operation.site()).find(|it| it.outputs().any(|out| !out.is_finite()));
+        finding = call.into_iter().fold(finding, |finding, call| finding.evidence("call", call.index));
+        if is_harmless {
+            finding.message += ". The gradients were finite, so the weights came to no harm, but a log shows NaN or 0";
+        }
+        let weights = self.run.subjects().filter(|it| Some(it.key()) == operation.weight() && is_damaged(it));
+        let finding = finding.tensors(weights.filter(|it| matches!(it.role, Role::Weight | Role::Buffer)));
+        if operation.overflows_float16() { self.widen(finding) } else { finding }
+    }
+
     fn find(&self) -> Option<Finding> {
+        if let Some(operation) = Operation::of(self.get("origin")).filter(Operation::is_of_value) {
+            return Some(self.at_operation(operation));
+        } else if self.file.metadata.has("ruined") {
+            return Some(self.ruined());
+        } else if let [other, ..] = self.get("ranks_at_fault").items()
+            && !self.get("ranks_at_fault").items().contains(self.get("rank"))
+        {
+            let cause = format!("got gradients that are not finite from rank {other}, and its own passes were sound");
+            let finding = found(Severity::Error, "backward", "rank", "this rank", cause);
+            let finding = finding.fix(format!("nothing here: another rank made them, so see rank-{other}"));
+            return Some(finding).filter(|_| self.file.metadata.has("non_finite_gradients"));
+        }
         let losses = self.get("losses").items();
         let bad_loss = losses.iter().position(|loss| loss.as_f64().is_some_and(|loss| !loss.is_finite()));
         let gradients = || self.run.subjects().filter(|tensor| tensor.role == Role::Gradient);
         let is_skipped = self.get("optimizer").get("outcome").as_str() == Some("skipped");
         let has_bad_gradients = match gradients().next() {
             Some(_) => gradients().any(is_damaged),
+            None if self.file.metadata.has("non_finite_gradients") => true,
             None => is_skipped || self.backward.iter().next_back().is_some_and(|it| first_bad(it, false).is_some()),
         };
         let has_raised = self.file.metadata.has("exception");
@@ -117,7 +175,7 @@ impl Step<'_> {
             }
         };
         let is_half = call.inputs().chain([damage]).any(|tensor| tensor.dtype() == Dtype::F16);
-        let has_large_input = call.inputs().any(|input| input.dtype() == Dtype::F16 && input.peak() > SQUARE_OVERFLOWS);
+        let has_large_input = call.inputs().any(|input| input.dtype() == Dtype::F16 && input.peak() > crate::remedy::SQUARE_OVERFLOWS);
         if !own_weights.is_empty() {
             cause += &format!(", because {} is not finite", fold_names(own_weights.iter().map(|it| it.key())));
         } else if has_large_input && call.class().contains("Norm") {
@@ -169,12 +227,13 @@ impl Step<'_> {
             );
         }
         let Some((call, damage)) = first else {
-            let bad = self.run.subjects().find(|tensor| tensor.role == Role::Gradient && is_damaged(tensor))?;
+            let bad = self.run.subjects().find(|tensor| tensor.role == Role::Gradient && is_damaged(tensor));
+            let bad = bad.map(Tensor::key).or(self.get("non_finite_gradients").entries().first().map(|it| &*it.0))?;
             let ranks = if self.get("world_size").as_u64() > Some(1) { "another rank, " } else { "" };
             let cause = self.qualified("has a gradient that is not finite, though no module here made one");
             let fix =
                 format!("suspect {ranks}the sum over micro-batches, and code that changes gradients before the step");
-            return Some(found(Severity::Error, "backward", bad.key(), bad.key(), cause).fix(fix));
+            return Some(found(Severity::Error, "backward", bad, bad, cause).fix(fix));
         };
         let (site, title, cause) = match damage.op() {
             Some(op) => {
@@ -225,14 +284,25 @@ impl Step<'_> {
             fold_names(ruined.iter().map(|weight| &weight.name)),
         );
         let folder = self.file.path.strip_suffix(self.file.name()).filter(|folder| !folder.is_empty()).unwrap_or(".");
-        let folder = shlex::try_quote(folder).unwrap_or("STEP".into());
+        let is_replayed = ["adamw", "adam", "sgd"].iter().any(|name| self.run.recipe().is("optimizer", name));
+        let fix = match self.get("trials").items().len() {
+            0 if is_replayed && self.run.subjects().any(|tensor| tensor.role == Role::Gradient) => {
+                format!("run `audit replay {}` for the cause and a fix", shlex::try_quote(folder).unwrap_or("STEP".into()))
+            }
+            _ => OPTIMIZER_FIX.to_owned(),
+        };
         let finding = found(Severity::Error, "optimizer", &first.name, "the optimizer's step", cause);
-        Some(
-            finding
-                .fix(format!("run `audit replay {folder}` for the cause and a fix"))
-                .evidence("share", share)
-                .tensors(ruined),
-        )
+        Some(finding.fix(fix).evidence("share", share).tensors(ruined))
+    }
+
+    /// An update after the first, of which no copy from before was kept.
+    fn ruined(&self) -> Finding {
+        let names: Vec<_> = self.get("ruined").entries().iter().map(|(name, _)| name.as_str()).collect();
+        let which = if names.is_empty() { "another rank's part of the weights".to_owned() } else { fold_names(&names) };
+        let cause = format!("took finite gradients and left NaN or infinity in {which}");
+        found(Severity::Error, "optimizer", names.first().unwrap_or(&"rank"), "the optimizer's step", cause)
+            .fix(format!("resume from the last save, and {OPTIMIZER_FIX}"))
+            .tensors(self.run.captured_weights().filter(|weight| names.contains(&weight.name.as_str())))
     }
 
     /// `watch` measures modules by running the step again, which may not go as it did.
@@ -270,6 +340,8 @@ impl Step<'_> {
     }
 }
 
+const OPTIMIZER_FIX: &str =
+    "keep what trains and its optimizer's state in float32, and check the rate, eps and clipping at that step";
 const LOSS_FIX: &str = "look for a mean over no labels or over an empty class, which is 0/0, for a label on a masked \
                         logit, and for a logarithm of 0; then capture again";
 /// Operations whose slope is infinite somewhere, whatever the dtype.

@@ -9,6 +9,8 @@ mod module_calls;
 mod nan_in_log;
 mod negative_variance;
 mod non_finite;
+pub mod origin;
+mod remedy;
 
 use ckpt_audit_sdk::{Plugin, Report, Result, Rule, Run};
 

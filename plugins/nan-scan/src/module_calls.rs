@@ -13,7 +13,7 @@ const ARITHMETIC: [&str; 6] = ["Linear", "Conv1d", "Conv1D", "Conv2d", "Conv3d",
 
 /// What was measured of one tensor.
 #[derive(Clone, Copy)]
-pub struct Measured<'a>(&'a Value);
+pub struct Measured<'a>(pub &'a Value);
 
 impl<'a> Measured<'a> {
     fn count(self, key: &str) -> u64 {
@@ -47,6 +47,11 @@ impl<'a> Measured<'a> {
         ["min", "max"].iter().filter_map(|key| self.0.get(key).as_f64()).fold(0.0, |peak, end| peak.max(end.abs()))
     }
 
+    /// The least and the greatest finite value, if there is any.
+    pub fn range(self) -> Option<(f64, f64)> {
+        self.0.get("min").as_f64().zip(self.0.get("max").as_f64())
+    }
+
     pub fn nan(self) -> u64 {
         self.count("nan")
     }
@@ -75,6 +80,9 @@ impl<'a> Measured<'a> {
     /// `12 NaN values of 1,024 (float16)`.
     pub fn damage(self) -> String {
         let what = match (self.nan(), self.inf()) {
+            (0, _) if self.size() == 1.0 && self.count("neg_inf") > 0 => {
+                return format!("minus infinity ({})", self.dtype());
+            }
             (0, _) if self.size() == 1.0 => return format!("infinity ({})", self.dtype()),
             _ if self.size() == 1.0 => return format!("NaN ({})", self.dtype()),
             (nan, 0) => count(nan, "NaN value"),

@@ -11,6 +11,7 @@ pub fn verdict(replayed: &Replayed) -> (&'static str, &'static str) {
     let is_finite = replayed.baseline.as_ref().is_some_and(|run| run.first_non_finite.is_none());
     let is_confirmed = replayed.fixes.iter().any(|fix| fix.verdict == Verdict::Confirmed);
     match (replayed.has_passed(), is_confirmed) {
+        _ if replayed.comparison.as_ref().is_some_and(|it| it.parted.is_some()) => ("error", "The engines part"),
         (true, true) => ("good", "The fix is confirmed"),
         (true, false) => ("good", "The run stays finite"),
         (false, true) => ("error", "The run breaks, and a fix is confirmed"),

@@ -1,7 +1,7 @@
 //! What a replay shows, and what it leaves open, in sentences.
 
-use ckpt_audit_engine::Replayed;
-use ckpt_audit_engine::replayed::{CapturedStep, Fix, Run, Verdict};
+use ckpt_audit_engine::replayed::{CapturedStep, Fix, Phase, Run, Verdict};
+use ckpt_audit_engine::{Engine, Replayed};
 use ckpt_audit_sdk::text::{count, grouped, list};
 
 /// How many keys a sentence names. JSON has them all.
@@ -11,6 +11,7 @@ fn left_to_suspect(replayed: &Replayed, run: &Run) -> String {
     let size = |key| run.settings.get(key).as_u64().unwrap_or(1);
     let steps = replayed.total_rows.div_ceil(size("batch_size") * size("grad_accum"));
     let others = match replayed.caveats.is_empty() {
+        true if replayed.engine == Some(Engine::Torch) => "later steps, dropout, and training's own code or device",
         true => "later steps, dropout, and training's own kernels or device",
         false => "later steps, dropout, and what replay assumed or did not apply",
     };
@@ -19,12 +20,12 @@ fn left_to_suspect(replayed: &Replayed, run: &Run) -> String {
         format!("Left to suspect: other rows (--rows longest{all}), {others}.")
     } else if replayed.report.findings.iter().any(|finding| finding.is_alarm()) {
         format!("Left to suspect: the findings above, {others}.")
-    } else if !replayed.caveats.is_empty() {
+    } else if !replayed.caveats.is_empty() || replayed.engine != Some(Engine::Native) {
         format!("Every row replays finite and nothing was found. Left to suspect: {others}.")
     } else {
         "Every row replays finite and nothing was found, so if training's loss is NaN within these steps, the training \
-         device and its kernels are what is left to suspect. Run the same steps on another device to confirm it. A \
-         later NaN may need more --steps, or dropout."
+         device and its kernels are what is left to suspect. On that machine, --engine both names the first module at \
+         which PyTorch's differ. A later NaN may need more --steps, or dropout."
             .to_owned()
     }
 }
@@ -54,6 +55,9 @@ fn trained_conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
     let mut lines = Vec::new();
     if run.first_non_finite.is_none() {
         lines.push(format!("The run stayed finite for {}.", extent(run)));
+    }
+    lines.extend(replayed.comparison.iter().flat_map(super::comparison::sentences));
+    if run.first_non_finite.is_none() && replayed.comparison.as_ref().is_none_or(|it| it.parted.is_none()) {
         lines.push(left_to_suspect(replayed, run));
     }
     match confirmed {
@@ -69,9 +73,28 @@ fn trained_conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
     lines
 }
 
+fn live_conclusion(replayed: &Replayed, captured: &CapturedStep, run: &Run) -> Vec<String> {
+    let extent = match captured.replayed.contains(&Phase::Optimizer) {
+        true => "on the whole step, in the training process",
+        false => "on the forward pass, by the model's output, in the process that ran it",
+    };
+    match replayed.fixes.iter().find(|fix| fix.verdict == Verdict::Confirmed) {
+        Some(Fix { how_to_apply, .. }) => {
+            let lead = format!("Confirmed {extent}.{}", if how_to_apply.is_empty() { "" } else { " In your trainer:" });
+            [lead].into_iter().chain(how_to_apply.iter().map(|line| format!("- {line}"))).collect()
+        }
+        None if run.first_non_finite.is_none() && replayed.fixes.is_empty() && replayed.untried.is_empty() => {
+            vec!["The step stayed finite.".to_owned()]
+        }
+        None => vec!["No fix is confirmed. ckpt_audit.replay tries edited code or another setting on the batch.".into()],
+    }
+}
+
 fn captured_conclusion(replayed: &Replayed, captured: &CapturedStep, run: &Run, device: &str) -> Vec<String> {
-    if let Some(advice) = &captured.advice {
-        let why = "The step broke before the optimizer's update, which is all that a captured step can replay.";
+    if captured.replayed.contains(&Phase::Forward) {
+        return live_conclusion(replayed, captured, run);
+    } else if let Some(advice) = &captured.advice {
+        let why = "No fix was tried while the process lived, and its folder does not hold what that takes.";
         return vec![why.to_owned(), format!("Next, {advice}.")];
     }
     let mut lines = vec![format!("Only the optimizer phase was replayed, from the recorded gradients, on {device}.")];
@@ -83,7 +106,7 @@ fn captured_conclusion(replayed: &Replayed, captured: &CapturedStep, run: &Run, 
             lines.push("Then capture again, to check the forward and backward passes under it.".to_owned());
         }
         None if run.first_non_finite.is_none() && replayed.fixes.is_empty() && replayed.untried.is_empty() => {
-            lines.push("The step stayed finite. To catch a later one, use ckpt_audit.watch.".to_owned());
+            lines.push("The step stayed finite. To catch a later one, use `audit run` or ckpt_audit.watch.".to_owned());
         }
         None if replayed.fixes.is_empty() => lines.push("No fix is confirmed.".to_owned()),
         None => lines.push("No fix is confirmed. Try another with --fix KEY=VALUE.".to_owned()),

@@ -80,7 +80,7 @@ struct Side {
 
 pub fn diff(request: &Request, progress: &dyn Progress) -> Result<Diff, String> {
     let [before, after] = &request.paths[..] else { return Err("give two checkpoints to compare".to_owned()) };
-    if let Device::Cuda(_) = request.device {
+    if let Device::Cuda(_) | Device::Other(_) = request.device {
         return Err("diff runs on the CPU alone; use --device cpu".to_owned());
     }
     let mut diff = Diff {

@@ -11,10 +11,10 @@ use ckpt_audit_sdk::{Dtype, Severity, Value};
 use serde::Serialize;
 
 use super::states::{is_resumable, rate_of};
-use super::{Replayed, Task, Untried, fidelity};
+use super::{Engine, Replayed, Task, Untried, fidelity};
 use crate::supplier::StoredTensors;
 
-const RULE: &str = "nan-scan/first-non-finite";
+pub const RULE: &str = "nan-scan/first-non-finite";
 const LEAD_UP: usize = 6;
 /// Parts of the names of classes that keep just what Adam keeps, and step otherwise.
 const RELATIVES: [&str; 4] = ["NAdam", "RAdam", "StableAdam", "AdamP"];
@@ -22,26 +22,40 @@ const RELATIVES: [&str; 4] = ["NAdam", "RAdam", "StableAdam", "AdamP"];
 /// What is particular to the replay of a captured step.
 #[derive(Debug, Default, Serialize)]
 pub struct CapturedStep {
-    /// The phases that were computed again: `optimizer`, or none when the step broke before it.
+    /// The phases that were computed again.
     pub replayed: Vec<Phase>,
     /// `None` when PyTorch made no update, or when a setting was overridden.
     pub agreement: Option<Agreement>,
     /// What to change before capturing again, when the step broke before the optimizer.
     pub advice: Option<String>,
+    /// The step's number, as the finding has it.
+    pub step: Option<u64>,
 }
 
 impl Task<'_> {
     pub(super) fn run_captured(&self, manifest: &Value, replayed: &mut Replayed) -> Result<(), String> {
-        let Self { subject, options, .. } = *self;
-        let in_step = |cause: &str| format!("{}: {cause}", subject.label.display());
-        if let Some(file) = subject.files().find(|file| file.is_damaged()) {
-            return Err(format!(
-                "{}: the step cannot be replayed without all of it; capture again",
-                file.path.display()
-            ));
+        let (label, options) = (self.subject.label.display(), self.options);
+        if let Some(file) = self.subject.files().find(|file| file.is_damaged()) {
+            let path = file.path.display();
+            return Err(format!("{path}: the step cannot be replayed without all of it; capture again"));
         } else if options.steps.get() > 1 || options.rows.is_some() {
-            return Err(in_step("a captured step holds the gradients of one batch; leave out --steps and --rows"));
+            return Err(format!("{label}: a captured step holds the gradients of one batch; leave out --steps and --rows"));
+        } else if options.engine != Engine::Auto {
+            return Err(format!("{label}: a captured step holds no model to run, so leave out --engine"));
         }
+        match self.has_trials(manifest) {
+            true => self.run_trials(manifest, replayed),
+            false => self.run_recorded(manifest, replayed, true),
+        }?;
+        let number = ["logged_step", "step_number"].iter().find_map(|key| manifest.get(key).as_u64());
+        replayed.captured.iter_mut().for_each(|captured| captured.step = number);
+        Ok(())
+    }
+
+    /// Redoes the update from the recorded gradients.
+    pub(super) fn run_recorded(&self, manifest: &Value, replayed: &mut Replayed, judges: bool) -> Result<(), String> {
+        let Self { subject, .. } = *self;
+        let in_step = |cause: &str| format!("{}: {cause}", subject.label.display());
         let updated =
             captured::lists(manifest, UPDATED).then(|| ckpt_audit_formats::open(&subject.label.join(UPDATED)));
         if let Some(fault) = updated.iter().flat_map(|file| &file.observations).find(|seen| seen.kind.is_failure()) {
@@ -77,7 +91,7 @@ impl Task<'_> {
 
         let has_gradients = weights.iter().any(|weight| weight.gradient.is_some());
         let (mut run, mut step) = match recorded_fault(replayed, manifest) {
-            Some((fault, advice)) if fault.phase != Phase::Optimizer => {
+            Some((fault, advice)) if fault.phase != Phase::Optimizer || manifest.has("ruined") => {
                 let norm = || has_gradients.then(|| recorded.norm().ok()).flatten();
                 let grad_norm = recorded.norm_before_clipping.or_else(norm).map_or(Number::UNKNOWN, Number);
                 let steps = vec![Step { loss: recorded.loss, grad_norm, ..Step::default() }];
@@ -101,7 +115,7 @@ impl Task<'_> {
                 let (mut run, agreement) = recorded.baseline().map_err(explain)?;
                 let unexplained = fault.filter(|_| agreement.is_some()).map(|(fault, _)| fault);
                 run.first_non_finite = run.first_non_finite.or(unexplained);
-                (run, CapturedStep { replayed: vec![Phase::Optimizer], agreement, advice: None })
+                (run, CapturedStep { replayed: vec![Phase::Optimizer], agreement, ..CapturedStep::default() })
             }
         };
         add_recorded(&mut run, manifest);
@@ -116,6 +130,8 @@ impl Task<'_> {
         let phase = run.first_non_finite.as_ref().map(|fault| fault.phase);
         let is_unexplained = step.agreement.is_some_and(|it| it.non_finite_recorded > 0 && it.non_finite_replayed == 0);
         let obstacle = match phase {
+            _ if !judges => Some(""),
+            _ if manifest.has("ruined") => Some("the weights from before the update were not kept"),
             Some(Phase::Optimizer) if is_unexplained => {
                 Some("replay does not reproduce the fault; make the change and capture again")
             }
@@ -124,16 +140,16 @@ impl Task<'_> {
             {
                 None
             }
-            Some(Phase::Optimizer) | None => Some("it acts before the optimizer; make the change and capture again"),
+            Some(Phase::Optimizer) | None => Some("it acts before the optimizer; try it with ckpt_audit.replay"),
             Some(_) => {
                 step.advice.get_or_insert_with(|| "find what made it, then capture again".to_owned());
-                Some("the step broke before the optimizer; make the change and capture again")
+                Some("the step broke before the optimizer; try it with ckpt_audit.replay")
             }
         };
         let run = replayed.baseline.insert(run).clone();
         replayed.captured = Some(step);
         match obstacle {
-            Some(_) if change.0.is_empty() => {}
+            Some(_) if change.0.is_empty() || !judges => {}
             Some(reason) => replayed.untried.push(Untried { change, reason: reason.to_owned() }),
             None if !change.0.is_empty() => replayed.fixes.push(recorded.judge(&run, change).map_err(explain)?),
             None if phase.is_some() => replayed.take(recorded.search(&run, &replayed.suggested()).map_err(explain)?),
@@ -206,18 +222,19 @@ impl<'a> Table<'a> {
 }
 
 /// Where the rule found that the step broke, and what it advises.
-fn recorded_fault(replayed: &Replayed, manifest: &Value) -> Option<(Fault, String)> {
+pub fn recorded_fault(replayed: &Replayed, manifest: &Value) -> Option<(Fault, String)> {
     let finding = replayed.report.findings.iter().find(|it| it.rule == RULE && it.severity > Severity::Note)?;
     let evidence = &finding.evidence.0;
-    let phases = [Phase::Forward, Phase::Loss, Phase::Backward, Phase::Optimizer];
-    let phase = phases.into_iter().find(|phase| evidence.get("phase").as_str() == Some(phase.name()))?;
+    let phase = Phase::named(evidence.get("phase").as_str()?)?;
     let calls = manifest.get("calls").items();
     let before = calls.get(..evidence.get("call").as_u64().unwrap_or(0) as usize).unwrap_or_default();
     let mut lead_up: Vec<_> =
         before.iter().rev().filter_map(magnitude).filter(|seen| seen.phase == phase).take(LEAD_UP).collect();
     lead_up.reverse();
     let (site, cause) = (evidence.get("site").to_string(), evidence.get("cause").to_string());
-    Some((Fault { step: 0, phase, site, cause, rows: Vec::new(), lead_up }, finding.fix.clone()))
+    let rows = evidence.get("rows").items().iter().filter_map(Value::as_u64).collect();
+    let [op, source] = ["op", "source"].map(|key| evidence.get(key).as_str().map(str::to_owned));
+    Some((Fault { step: 0, phase, site, cause, rows, lead_up, op, source }, finding.fix.clone()))
 }
 
 /// A call's greatest output or, backward, the greatest gradient that it was given. Masks are left out.
@@ -244,7 +261,7 @@ fn magnitude(call: &Value) -> Option<Magnitude> {
 }
 
 /// Adds each module's highest magnitudes, and the loss scale.
-fn add_recorded(run: &mut Run, manifest: &Value) {
+pub fn add_recorded(run: &mut Run, manifest: &Value) {
     let mut places = HashMap::new();
     for seen in manifest.get("calls").items().iter().filter_map(magnitude) {
         match *places.entry((seen.phase as u8, seen.site.clone())).or_insert(run.ranges.len()) {

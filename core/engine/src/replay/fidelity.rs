@@ -5,7 +5,6 @@ use ckpt_audit_replay::{Assignments, Caveats};
 use ckpt_audit_sdk::text::list;
 use ckpt_audit_sdk::{Recipe, Setting, Source};
 
-use super::CAPTURE;
 use crate::subject::Subject;
 
 /// The longest value that a message repeats.
@@ -22,25 +21,29 @@ pub fn check_resolved(recipe: &Recipe, is_needed: impl Fn(&str) -> bool) -> Resu
     Err(format!("replay needs what is only known when the run starts: {names}; add {}", options.join(" ")))
 }
 
-/// What the configs leave open about a run of the whole model, unless they ask for something that is not implemented.
-pub fn of_configs(given: &Given, subject: &Subject) -> Result<Caveats, String> {
+/// Why native replay refuses these keys of a config, if there are any.
+pub fn refusal(unimplemented: &[Setting]) -> Option<String> {
+    let advice = match unimplemented.iter().any(|entry| entry.place == "adapter_config.json") {
+        true => "merge the adapter into its base and replay that",
+        false => "to replay a run without that, turn it off in a copy of the settings and give that to --config",
+    };
+    (!unimplemented.is_empty()).then(|| format!("replay does not implement {}; {advice}", named(unimplemented)))
+}
+
+pub fn named<'a>(entries: impl IntoIterator<Item = &'a Setting>) -> String {
+    list(entries.into_iter().map(|it| format!("{} ({})", spelled(it), it.place)), usize::MAX)
+}
+
+/// What the configs leave open about a run of the whole model, and the keys that native replay does not implement.
+pub fn of_configs(given: &Given, subject: &Subject) -> Result<(Caveats, Vec<Setting>), String> {
     let recipe = &subject.tables.recipe;
     let inventory = given.inventory(&subject.scanned.files.iter().collect::<Vec<_>>(), recipe);
-    if !inventory.unimplemented.is_empty() {
-        let named: Vec<_> =
-            inventory.unimplemented.iter().map(|it| format!("{} ({})", spelled(it), it.place)).collect();
-        let is_adapters = inventory.unimplemented.iter().any(|entry| entry.place == "adapter_config.json");
-        let advice = match is_adapters {
-            true => "merge the adapter into its base and replay that",
-            false => "to replay a run without that, turn it off in a copy of the settings and give that to --config",
-        };
-        return Err(format!("replay does not implement {}; {advice}. {CAPTURE}", list(named, usize::MAX)));
-    }
-    check_resolved(recipe, |_| true)?;
+    let refused = refusal(&inventory.unimplemented);
+    check_resolved(recipe, |_| true).map_err(|unresolved| refused.unwrap_or(unresolved))?;
     let names = |entries: &[Setting]| entries.iter().map(|entry| entry.spelling.clone()).collect::<Vec<_>>();
     let mut left_out = names(&inventory.left_out);
     left_out.extend(given.is_partly_read().then(|| "the settings that were not read".to_owned()));
-    Ok(Caveats { assumed: Vec::new(), left_out, unknown_keys: names(&inventory.unknown) })
+    Ok((Caveats { assumed: Vec::new(), left_out, unknown_keys: names(&inventory.unknown) }, inventory.unimplemented))
 }
 
 /// The dtypes that a run took and that nothing says training does, as `dtype=float32`.

@@ -1,14 +1,17 @@
 //! Checks one checkpoint, then trains it for some steps and judges fixes.
 
 mod captured;
+mod compare;
 mod dequantize;
 mod fidelity;
 mod model;
+mod pytorch;
 mod rows;
 mod states;
+mod trials;
 
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ckpt_audit_data::Dataset;
 use ckpt_audit_formats::captured::manifest;
@@ -22,16 +25,30 @@ use crate::device::places;
 use crate::figures::Gallery;
 use crate::single::the_checkpoint;
 use crate::subject::Subject;
-use crate::{Assignment, Plugins, Progress, Report, Request};
+use crate::{Assignment, Device, Plugins, Progress, Report, Request};
 pub use captured::CapturedStep;
+pub use compare::{Comparison, Parted};
 use model::Model;
 pub use rows::RowChoice;
+pub use trials::next_fix;
 
 /// Settings that decide how a row becomes tokens, so that a fix to one needs the data read again.
 const TOKENIZING: [&str; 2] = ["supervise", "loss"];
 
-const CAPTURE: &str = "For any PyTorch model, add `import ckpt_audit` and wrap one step in \
-                       `with ckpt_audit.capture(model, optimizer, \"step/\"):`, then run `audit replay step/`";
+const LIVE: &str = "For any PyTorch model, put `audit run --` before the training command";
+
+/// What takes the steps of a model's files.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Engine {
+    /// The native one where that implements the run, and otherwise PyTorch.
+    #[default]
+    Auto,
+    Native,
+    Torch,
+    /// The native one, with PyTorch's tensors compared against its own.
+    Both,
+}
 
 #[derive(Clone, Debug)]
 pub struct ReplayOptions {
@@ -39,6 +56,16 @@ pub struct ReplayOptions {
     pub rows: Option<RowChoice>,
     /// Together, one fix. With none, a failed run searches for one.
     pub fix: Vec<Assignment>,
+    pub engine: Engine,
+    pub python: Option<PathBuf>,
+    pub trusts_remote_code: bool,
+}
+
+impl Default for ReplayOptions {
+    fn default() -> Self {
+        let (steps, engine) = (NonZeroUsize::MIN, Engine::Auto);
+        Self { steps, rows: None, fix: Vec::new(), engine, python: None, trusts_remote_code: false }
+    }
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -51,6 +78,13 @@ pub struct Replayed {
     pub total_rows: u64,
     /// `None` unless it is a captured step.
     pub captured: Option<CapturedStep>,
+    /// The one that ran, unless it is a captured step.
+    pub engine: Option<Engine>,
+    /// Under `--engine both`, how PyTorch compares with the baseline.
+    pub comparison: Option<Comparison>,
+    /// What to do about a fault that PyTorch's operation shows.
+    #[serde(skip)]
+    pub advice: Option<String>,
     #[serde(flatten)]
     pub caveats: Caveats,
     /// Whether the fix was asked about, and not searched for.
@@ -81,6 +115,7 @@ impl Replayed {
     /// Whether the fix that was asked about is confirmed or, with none, the run stayed finite.
     pub fn has_passed(&self) -> bool {
         match self.is_fix_given {
+            _ if self.comparison.as_ref().is_some_and(|it| it.parted.is_some()) => false,
             false => self.baseline.as_ref().is_some_and(|run| run.first_non_finite.is_none()),
             true => self.fixes.iter().any(|fix| fix.verdict == Verdict::Confirmed),
         }
@@ -95,13 +130,17 @@ pub fn replay(
     progress: &dyn Progress,
 ) -> Result<Replayed, String> {
     ckpt_audit_compute::threads::join_the_pool();
+    let pytorch_device = request.device;
+    let is_pytorchs = matches!(options.engine, Engine::Torch | Engine::Both)
+        || options.engine == Engine::Auto && matches!(pytorch_device, Device::Other(_));
+    let request = &Request { device: if is_pytorchs { Device::Cpu } else { request.device }, ..request.clone() };
     // A driver takes about a second to start, which the static checks hide.
     let (checked, gpu) = request.device.beside_opening(|| {
         let mut auditor = Auditor::new(request, plugins, progress)?;
         let (opened, unread) = the_checkpoint(request.paths.first().ok_or("give the checkpoint to replay")?)?;
         unread.into_iter().for_each(|skipped| auditor.report.skip(skipped));
         if request.data.is_none() && manifest(&opened.files).is_none() {
-            return Err(format!("replay needs rows to train on; add --data FILE. {CAPTURE}"));
+            return Err(format!("replay needs rows to train on; add --data FILE. {LIVE}"));
         }
         let subject = auditor.prepare(opened)?;
         auditor.run_plugins(&subject);
@@ -120,6 +159,7 @@ pub fn replay(
             data: request.data.as_deref(),
             options,
             places: &places,
+            pytorch_device,
             progress,
         }
         .run(&mut replayed);
@@ -144,6 +184,7 @@ struct Task<'a> {
     data: Option<&'a Path>,
     options: &'a ReplayOptions,
     places: &'a Places,
+    pytorch_device: Device,
     progress: &'a dyn Progress,
 }
 
@@ -167,8 +208,8 @@ impl Task<'_> {
         let Self { subject, options, .. } = *self;
         let has_config = subject.files().any(|file| file.name() == "config.json" || file.is_damaged());
         let model =
-            Model::new(subject).map_err(|error| if has_config { error } else { format!("{error}. {CAPTURE}") })?;
-        let caveats = fidelity::of_configs(self.given, subject)?;
+            Model::new(subject).map_err(|error| if has_config { error } else { format!("{error}. {LIVE}") })?;
+        let (caveats, unimplemented) = fidelity::of_configs(self.given, subject)?;
         let suggested = replayed.suggested();
         let recipe = &subject.tables.recipe;
         let change = self.change();
@@ -188,40 +229,70 @@ impl Task<'_> {
             progress: &|at| self.progress.stage(&format!("{}: {}", at.run, at.task), at.done as u64, at.total as u64),
         };
         let explain = |error| self.explain(&model, data, error);
-        let baseline = replayed.baseline.insert(replay.baseline().map_err(explain)?);
-        baseline.notes.extend(model.notes.iter().cloned());
-        replayed.caveats = Caveats { assumed: fidelity::assumed_dtypes(recipe, &baseline.settings), ..caveats };
-        replayed.caveats.left_out.extend(model.left_out.iter().cloned());
-        replayed.caveats.extend(&baseline.caveats);
-        if options.rows.is_some() && baseline.rows.len() < rows.kept.len() {
-            let (chosen, reached) = (count(rows.kept.len(), "row"), baseline.rows.len());
-            baseline
-                .notes
-                .push(format!("--rows chose {chosen} and the run used {reached}; raise --steps for the rest"));
+        let mut reread = None;
+        if TOKENIZING.iter().any(|key| !change.get(key).is_null()) {
+            let data = Dataset::open(data, &subject.folders, &fixed_recipe).map_err(|error| error.to_string())?;
+            reread = Some(wanted.read(&data, self.progress)?);
+        }
+        let fixed_rows = &reread.as_ref().unwrap_or(&rows).kept;
+        replayed.caveats = caveats;
+
+        let refusal = model.unimplemented.clone().or_else(|| fidelity::refusal(&unimplemented)).or_else(|| {
+            let fixed = Replay { rows: fixed_rows, ..replay };
+            let refused = replay.require_implemented(&Assignments::default()).and(fixed.require_implemented(&change));
+            refused.err().filter(|it| matches!(it, Error::Config(_) | Error::Adapter(_) | Error::Setting(_))).map(explain)
+        });
+        let files = pytorch::Files { model: &model, unimplemented: &unimplemented, rows: [&rows.kept, fixed_rows] };
+        match (options.engine, refusal) {
+            (Engine::Torch, _) => return self.run_in_pytorch(&files, None, replayed),
+            (Engine::Auto, None) if matches!(self.pytorch_device, Device::Other(_)) => {
+                return self.run_in_pytorch(&files, None, replayed);
+            }
+            (Engine::Auto, Some(why)) => {
+                let outcome = self.run_in_pytorch(&files, Some(&why), replayed);
+                let is_refused = replayed.baseline.is_none();
+                return outcome.map_err(|error| match is_refused {
+                    true => format!("{why}. Nor can the PyTorch engine run it: {error}. {LIVE}"),
+                    false => error,
+                });
+            }
+            (_, Some(why)) => return Err(format!("{why}. --engine torch may run it. {LIVE}")),
+            (_, None) => {}
         }
 
+        replayed.engine = Some(if options.engine == Engine::Both { Engine::Both } else { Engine::Native });
+        let baseline = self.take_baseline(replay.baseline().map_err(explain)?, &files, replayed);
+        if options.engine == Engine::Both {
+            replayed.comparison = Some(self.compare(&files, &baseline, &replay.sketch().map_err(explain)?)?);
+        }
         if change.0.is_empty() {
-            let search = replay.search(baseline, &suggested).map_err(explain)?;
-            replayed.take(search);
+            replayed.take(replay.search(&baseline, &suggested).map_err(explain)?);
         } else {
-            let mut reread = None;
-            if TOKENIZING.iter().any(|key| !change.get(key).is_null()) {
-                let data = Dataset::open(data, &subject.folders, &fixed_recipe).map_err(|error| error.to_string())?;
-                reread = Some(wanted.read(&data, self.progress)?);
-            }
-            let replay = Replay { rows: &reread.as_ref().unwrap_or(&rows).kept, ..replay };
-            replayed.fixes.push(replay.judge(baseline, change).map_err(explain)?);
+            replayed.fixes.push(Replay { rows: fixed_rows, ..replay }.judge(&baseline, change).map_err(explain)?);
         }
         Ok(())
+    }
+
+    fn take_baseline(&self, mut baseline: Run, files: &pytorch::Files, replayed: &mut Replayed) -> Run {
+        let (model, chosen) = (files.model, files.rows[0].len());
+        baseline.notes.extend(model.notes.iter().cloned());
+        replayed.caveats.assumed = fidelity::assumed_dtypes(&self.subject.tables.recipe, &baseline.settings);
+        replayed.caveats.left_out.extend(model.left_out.iter().cloned());
+        replayed.caveats.extend(&baseline.caveats);
+        if self.options.rows.is_some() && baseline.rows.len() < chosen {
+            let (chosen, reached) = (count(chosen, "row"), baseline.rows.len());
+            baseline.notes.push(format!("--rows chose {chosen} and the run used {reached}; raise --steps for the rest"));
+        }
+        replayed.baseline.insert(baseline).clone()
     }
 
     /// The error, after the name of the file at fault.
     fn explain(&self, model: &Model, data: &Path, error: Error) -> String {
         let path = match error {
-            Error::Config(_) => return format!("{}: {error}. {CAPTURE}", model.config_path.display()),
+            Error::Config(_) => model.config_path,
             Error::Weights(_) => model.weights_path,
             Error::Data(_) => data,
-            Error::Adapter(_) | Error::Memory(_) | Error::Exhausted | Error::Device(_) => &self.subject.label,
+            Error::Adapter(_) | Error::Refused(_) | Error::Memory(_) | Error::Exhausted | Error::Device(_) => &self.subject.label,
             Error::Setting(_) | Error::Read(_) => return error.to_string(),
         };
         format!("{}: {error}", path.display())

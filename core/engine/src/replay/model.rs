@@ -19,6 +19,8 @@ pub struct Model<'a> {
     pub weights_path: &'a Path,
     pub notes: Vec<String>,
     pub left_out: Vec<String>,
+    /// Why native replay cannot take its quantization or its optimizer's state.
+    pub unimplemented: Option<String>,
     tensors: StoredTensors<'a>,
     quantized: HashMap<usize, Quantized<'a>>,
 }
@@ -54,8 +56,11 @@ impl<'a> Model<'a> {
 
         let tensors = StoredTensors::new(subject.files());
         let quantized = dequantize::find(&subject.tables.tensors, &tensors)
-            .map_err(|(file, cause)| format!("{}: {cause}", subject.tables.files[file].path))?;
-        let states = States::new(subject)?;
+            .map_err(|(file, cause)| format!("{}: {cause}", subject.tables.files[file].path));
+        let states = States::new(subject);
+        let unimplemented = quantized.as_ref().err().or(states.as_ref().err()).cloned();
+        let is_set_aside = states.as_ref().map_or(true, |states| states.is_set_aside);
+        let (quantized, states) = (quantized.unwrap_or_default(), states.unwrap_or_default());
         let [own, base] =
             [Origin::Subject, Origin::Base].map(|origin| weights(&subject.tables.tensors, &states, origin, &quantized));
         // Beside a base, a whole model only borrows its config. Anything less is what trains on top of it.
@@ -71,7 +76,7 @@ impl<'a> Model<'a> {
         let notes = [
             (states.unmatched > 0)
                 .then(|| format!("the saved optimizer state of {unmatched} fits no one weight, so replay left it out")),
-            states.is_set_aside.then(|| "the saved state is another optimizer's, so this one starts afresh".to_owned()),
+            is_set_aside.then(|| "the saved state is another optimizer's, so this one starts afresh".to_owned()),
         ];
         let notes: Vec<_> = notes.into_iter().flatten().collect();
         Ok(Self {
@@ -80,6 +85,7 @@ impl<'a> Model<'a> {
             weights_path,
             left_out: notes.first().map(|_| "saved optimizer state".to_owned()).into_iter().collect(),
             notes,
+            unimplemented,
             tensors,
             quantized,
         })

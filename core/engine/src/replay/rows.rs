@@ -59,10 +59,11 @@ impl<'a> Wanted<'a> {
             let factors = ["batch_size", "grad_accum"].map(|key| size(recipe, key).unwrap_or(1));
             factors.into_iter().fold(options.steps.get(), usize::saturating_mul)
         });
+        let dropped = recipes.map(|recipe| recipe.value("drop_rows").items().len());
         Self {
             choice: options.rows.as_ref(),
             taken: taken[0],
-            enough: taken[0].max(taken[1]).saturating_mul(3),
+            enough: taken[0].max(taken[1]).saturating_mul(3).saturating_add(dropped[0].max(dropped[1])),
             cuttings: recipes.map(Cutting::of),
         }
     }
@@ -140,7 +141,7 @@ fn class_of(row: &OwnedRow) -> Option<bool> {
 }
 
 fn owned(row: OwnedRow) -> Row {
-    let label = class_of(&row);
+    let (label, target) = (class_of(&row), ["label", "labels"].iter().find_map(|key| row.fields.get(key).as_f64()));
     let sequences = row.sequences.into_iter().map(|tokens| Sequence {
         side: tokens.side,
         input_ids: tokens.ids,
@@ -153,5 +154,5 @@ fn owned(row: OwnedRow) -> Row {
             positions: it.positions,
         }),
     });
-    Row { number: row.number, sequences: sequences.collect(), label }
+    Row { number: row.number, sequences: sequences.collect(), label, target }
 }

@@ -5,12 +5,12 @@ mod update;
 mod verdict;
 
 use ckpt_audit_compute::Precision;
-pub use search::search;
+pub use search::{Candidates, change, for_loss, for_precision, search};
 pub use update::{Group, Sums, Update};
 pub use verdict::judge;
 
 use crate::settings::Settings;
-use crate::{Assignments, Result, Run, Step};
+use crate::{Assignments, Fault, Phase, Result, Run, Step};
 
 pub trait Job {
     /// Typed settings, with whatever else the job works out from them before it runs.
@@ -27,6 +27,12 @@ pub trait Job {
     /// Whether this job could not tell the two apart.
     fn are_alike(one: &Self::Plan, other: &Self::Plan) -> bool {
         Self::setup(one).settings == Self::setup(other).settings
+    }
+
+    /// The changes that fit a failure.
+    fn candidates(&self, setup: &Setup, fault: &Fault) -> Candidates {
+        let by_memory = if fault.phase == Phase::Loss { for_loss(&setup.settings) } else { for_precision(setup, fault) };
+        Candidates { by_memory, last: None }
     }
 
     /// Why a search cannot try this change.

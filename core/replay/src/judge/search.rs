@@ -9,6 +9,12 @@ use crate::losses::Loss;
 use crate::settings::{LossScale, Optimizer, Order, Settings};
 use crate::{Assignments, Error, Fault, Phase, Result, Run, Search, Verdict};
 
+pub struct Candidates {
+    pub by_memory: Vec<Assignments>,
+    /// What costs nothing, and leaves the cause where it is.
+    pub last: Option<Assignments>,
+}
+
 /// Tries the `suggested` changes and others that fit the failure of `run`, the cheapest to train with first, until one
 /// is confirmed.
 pub fn search<J: Job>(job: &mut J, run: &Run, suggested: &[Assignments]) -> Result<Search> {
@@ -16,10 +22,10 @@ pub fn search<J: Job>(job: &mut J, run: &Run, suggested: &[Assignments]) -> Resu
     let Some(fault) = &run.first_non_finite else { return Ok(search) };
     let baseline = job.plan(&Assignments::default())?;
     let setup = J::setup(&baseline);
-    let own = if fault.phase == Phase::Loss { for_loss(&setup.settings) } else { for_precision(setup, fault) };
+    let Candidates { by_memory, last } = job.candidates(setup, fault);
 
     let mut candidates: Vec<(J::Plan, Assignments)> = Vec::new();
-    for change in suggested.iter().cloned().chain(own).map(|change| trimmed(change, setup)) {
+    for change in suggested.iter().cloned().chain(by_memory).chain(last.clone()).map(|change| trimmed(change, setup)) {
         let is_new =
             |plan| [&baseline].into_iter().chain(candidates.iter().map(|it| &it.0)).all(|it| !J::are_alike(it, plan));
         match (J::obstacle(&change), job.plan(&change)) {
@@ -31,12 +37,12 @@ pub fn search<J: Job>(job: &mut J, run: &Run, suggested: &[Assignments]) -> Resu
             (_, Ok(_)) => {}
         }
     }
-    candidates.sort_by_key(|(plan, _)| J::setup(plan).training_bytes);
+    candidates.sort_by_key(|(plan, change)| (Some(change) == last.as_ref(), J::setup(plan).training_bytes));
 
     for (plan, change) in candidates {
         match try_fix(job, (&baseline, run), (&plan, change.clone()), true) {
             Ok(fix) => search.fixes.push(fix),
-            Err(Error::Memory(why) | Error::Data(why)) => search.untried.push((change, why)),
+            Err(Error::Memory(why) | Error::Data(why) | Error::Refused(why)) => search.untried.push((change, why)),
             Err(error) => return Err(error),
         }
         if search.fixes.last().is_some_and(|fix| fix.verdict == Verdict::Confirmed) {
@@ -47,11 +53,11 @@ pub fn search<J: Job>(job: &mut J, run: &Run, suggested: &[Assignments]) -> Resu
 }
 
 /// A change as the user would give it to `--fix`.
-fn change(words: &[(&str, &str)]) -> Assignments {
+pub fn change(words: &[(&str, &str)]) -> Assignments {
     words.iter().map(|&(key, word)| (key, word.parse::<bool>().map_or(word.into(), Value::Bool))).collect()
 }
 
-fn for_loss(settings: &Settings) -> Vec<Assignments> {
+pub fn for_loss(settings: &Settings) -> Vec<Assignments> {
     match settings.loss {
         Loss::KtoPair if settings.order == Order::Balanced => vec![change(&[("loss", "kto")])],
         Loss::KtoPair => vec![change(&[("order", "balanced")]), change(&[("loss", "kto")])],
@@ -62,7 +68,7 @@ fn for_loss(settings: &Settings) -> Vec<Assignments> {
     }
 }
 
-fn for_precision(setup: &Setup, &Fault { phase, step, .. }: &Fault) -> Vec<Assignments> {
+pub fn for_precision(setup: &Setup, &Fault { phase, step, .. }: &Fault) -> Vec<Assignments> {
     let &Setup { ref settings, dtype, trainable_dtype, has_adapter, .. } = setup;
     let (half_model, half_autocast) = (dtype == F16, settings.autocast == Some(F16));
     let is_float32 = dtype == F32 && trainable_dtype == F32 && settings.autocast.is_none();

@@ -29,6 +29,7 @@ pub struct Linear {
 
 impl Forward<'_> {
     pub fn linear(&mut self, Linear { base, lora }: &Linear, x: &Var) -> Result<Var> {
+        self.watch.sketch(&base.site, "input", &x.tensor)?;
         let mut output = self.project(base, x)?;
         // A 4-bit layer computes in a dtype of its own, and gives back its input's.
         if self.parameters.list[base.weight].quantization.is_some_and(|kind| kind.bits() == 4) {
@@ -40,7 +41,8 @@ impl Forward<'_> {
         let delta = self.project(b, &low_rank)?;
         let delta = self.scale(&b.site, &delta, *scale)?;
         let sum = self.add(&base.site, &output, &delta)?;
-        self.cast(&base.site, &sum, output.slot.precision)
+        let sum = self.cast(&base.site, &sum, output.slot.precision)?;
+        self.watch.sketch(&base.site, "output", &sum.tensor).map(|()| sum)
     }
 
     fn project(&mut self, matrix: &Matrix, x: &Var) -> Result<Var> {

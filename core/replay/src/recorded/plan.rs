@@ -13,8 +13,6 @@ use crate::{Assignments, Error, Result};
 /// Settings that each parameter group has its own value of.
 const OF_GROUP: [&str; 6] = ["lr", "eps", "betas", "weight_decay", "momentum", "fused"];
 const OF_STEP: [&str; 6] = ["dtype", "trainable_dtype", "master_weights", "master_dtype", "optimizer", "max_grad_norm"];
-/// Together they have a limit, which is about rows that are not replayed here.
-const OF_BATCH: [&str; 2] = ["batch_size", "grad_accum"];
 /// Options of a group that change the update in a way that is not implemented.
 const REFUSED: [&str; 3] = ["amsgrad", "dampening", "caution"];
 
@@ -166,12 +164,7 @@ impl Plan {
 
 fn setup(recorded: &Recorded, recipe: &Recipe, groups: &[GroupPlan], precisions: &[Precision]) -> Result<Setup> {
     // What acts before the optimizer need not be something that replay could run.
-    let mut known = recipe.clone();
-    known.settings.retain(|setting| {
-        let alone = Assignments(vec![(setting.key.clone(), setting.value.clone())]);
-        !OF_BATCH.contains(&setting.key.as_str()) && Settings::new(&alone.applied_to(&Recipe::default()), &[]).is_ok()
-    });
-    let mut settings = Settings::new(&known, &[])?;
+    let mut settings = Settings::leaving_out(recipe, &[], |_| true)?;
     settings.lr = groups.iter().map(|group| group.settings.lr).fold(0.0, f64::max);
 
     let size = |precision: Precision| precision.dtype().size() as f64;

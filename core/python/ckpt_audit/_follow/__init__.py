@@ -1,0 +1,1 @@
+"""Follows a training loop that does not know of it, at little cost."""

@@ -1,0 +1,1 @@
+"""Several processes, and models that are split among them."""

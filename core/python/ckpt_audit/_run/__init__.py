@@ -1,0 +1,1 @@
+"""The part of `audit run` that lives in the training process."""
