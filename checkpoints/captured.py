@@ -1,8 +1,11 @@
 """Writes the captured-* samples. Needs PyTorch and the ckpt_audit package.
 
-They are version 1 of a format that every release must open, so a new version gets new samples beside these.
+They are version 1 of a format that every release must open, so one that is there is never written again. Run it from
+the repository's root with `python -c "import runpy; runpy.run_path('checkpoints/captured.py', run_name='__main__')"`,
+which keeps the lines that a sample names relative.
 """
 
+import contextlib
 from pathlib import Path
 
 import ckpt_audit
@@ -48,7 +51,29 @@ class Chat(nn.Module):
         return logits if labels is None else F.cross_entropy(logits[:, :-1].mT.float(), labels[:, 1:])
 
 
-def main() -> None:
+class Pairs(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.encode = nn.Linear(WIDTH, 4)
+
+    def forward(self, left: Tensor, right: Tensor) -> Tensor:
+        return (self.encode(left) - self.encode(right)).square().sum(-1).sqrt()
+
+
+def watch_pairs() -> None:
+    """In one pair of the dataset, both sides are the same."""
+    torch.manual_seed(0)
+    model, left, right = Pairs(), torch.randn(32, WIDTH), torch.randn(32, WIDTH)
+    right[13] = left[13]
+    optimizer = torch.optim.AdamW(model.parameters())
+    with contextlib.suppress(ckpt_audit.AuditFailed), ckpt_audit.watch(model, optimizer, HERE / "captured-root"):
+        for pair in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(left, right), 4):
+            model(*pair).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def capture_chats() -> None:
     torch.manual_seed(0)
     ids = torch.randint(VOCABULARY, (2, 6))
 
@@ -76,4 +101,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    for name, write in (("captured-lora", capture_chats), ("captured-root", watch_pairs)):
+        if not (HERE / name).exists():
+            write()

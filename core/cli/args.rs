@@ -1,12 +1,12 @@
 use std::borrow::Cow;
 use std::ffi::OsString;
 use std::num::{NonZeroU64, NonZeroUsize};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use ckpt_audit_engine::{Assignment, Device, Engine, Gate, PluginSources, PolicyFile, Request, RowChoice, credentials};
 use ckpt_audit_sdk::Severity;
 use clap::error::ErrorKind;
-use clap::{CommandFactory, Parser, Subcommand, ValueEnum, ValueHint};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, ValueHint};
 use clap_complete::Shell;
 
 const EXIT_CODES: &str = "\
@@ -32,7 +32,7 @@ pub struct Args {
 impl Args {
     /// The process's arguments. Exits with help, or with a usage error.
     pub fn read() -> Self {
-        Self::try_parse().and_then(Self::settle).unwrap_or_else(|error| {
+        Self::parse_either_way().and_then(Self::settle).unwrap_or_else(|error| {
             // A usage error quotes what was typed.
             if let Cow::Owned(redacted) = credentials::redact(&error.to_string()) {
                 eprint!("{redacted}");
@@ -40,6 +40,16 @@ impl Args {
             }
             error.exit()
         })
+    }
+
+    /// Many a run's folder is called `run`. With no command after `--`, that is what the word means.
+    fn parse_either_way() -> Result<Self, clap::Error> {
+        let is_command = std::env::args_os().any(|word| word == "--" || word == "--help" || word == "-h");
+        let mut command = Self::command();
+        if !is_command && Path::new("run").exists() {
+            command = command.mut_subcommand("run", |run| run.name("run --").hide(true));
+        }
+        Self::from_arg_matches(&command.try_get_matches()?)
     }
 
     /// Refuses arguments that do not fit together.
@@ -119,7 +129,7 @@ pub enum Command {
         command: Vec<OsString>,
     },
     /// Answer the Python package
-    #[command(hide = true)]
+    #[command(hide = true, name = "for-python")]
     Ask {
         question: Question,
         #[arg(long)]
@@ -256,7 +266,8 @@ impl Options {
 
     /// Those that decide a check's findings, for the checks that a training process makes by itself.
     pub fn as_flags(&self) -> Vec<String> {
-        let of_paths = |flag: &str, paths: &[PathBuf]| paths.iter().map(|it| format!("--{flag}={}", it.display())).collect();
+        let of_paths =
+            |flag: &str, paths: &[PathBuf]| paths.iter().map(|it| format!("--{flag}={}", it.display())).collect();
         let when = |is_set: bool, flag: &str| is_set.then(|| flag.to_owned()).into_iter().collect();
         let flags: [Vec<String>; 11] = [
             of_paths("data", self.data.as_slice()),

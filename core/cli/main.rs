@@ -54,7 +54,8 @@ fn watch(asked: &RunOptions, options: &Options) -> Result<u8, String> {
         private::withhold(&mut replayed.report, options.shows_rows());
         let (report, catalogue) = (&replayed.report, &Catalogue::of(&plugins));
         let with_replay = Some(&replayed).filter(|it| it.baseline.is_some());
-        let output = Results { report, replayed: with_replay, catalogue, shows_rows: options.shows_rows() }.render(options.format);
+        let output = Results { report, replayed: with_replay, catalogue, shows_rows: options.shows_rows() }
+            .render(options.format);
         Ok(Outcome { output, has_findings: report.has_failures(), errors: replayed.report.errors })
     };
     engine::supervise(&sources, || print(report()))

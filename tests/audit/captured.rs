@@ -145,8 +145,8 @@ fn no_value_in_the_manifest_causes_a_panic() {
 }
 
 #[test]
-fn what_only_a_capture_can_show_points_to_it() {
-    const LINE: &str = "ckpt_audit.capture(model, optimizer, \"step/\")";
+fn what_only_a_live_run_can_show_points_to_it() {
+    const LINE: &str = "put `audit run --";
     let scratch = Scratch::new();
     scratch.copy("tiny-llama", "model").edit_json("model/config.json", "model_type", "chatglm");
     scratch.run("replay model --data @train.jsonl").fails(LINE);

@@ -63,6 +63,8 @@ impl Scratch {
         let mut command = Command::new(env!("CARGO_BIN_EXE_audit"));
         command.args(line.split_whitespace().map(|word| word.strip_prefix('@').map_or(word.into(), sample)));
         command.current_dir(self.0.path()).env_clear().env("HOME", self.path("home"));
+        // Replay must not find a Python that has PyTorch.
+        command.env("PATH", self.path("bin"));
         command
     }
 

@@ -30,6 +30,7 @@ mod rules_dtype;
 mod rules_files;
 mod rules_lora;
 mod rules_state;
+mod run;
 mod scripts;
 mod stacks;
 mod uie;

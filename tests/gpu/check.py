@@ -26,7 +26,7 @@ from machine import ROOT, Machine, Result
 
 Part = Callable[[Machine], Iterator[Result]]
 
-# Each with the seconds that it may take, beside any that other parts left. They add up to less than ten minutes.
+# Each with the seconds that it may take, beside any that other parts left. They add up to less than 13 minutes.
 PARTS: dict[str, tuple[Part, int]] = {
     "primitives": (replays.primitives, 40),
     "scan": (scans.agreement, 30),
@@ -38,7 +38,9 @@ PARTS: dict[str, tuple[Part, int]] = {
     "kernel-speed": (scan_speed.kernel, 10),
     "scan-speed": (scan_speed.scan, 60),
     "sanitizer": (scans.sanitizer, 60),
-    "python": (package.tests, 25),
+    "python": (package.tests, 60),
+    "engine": (package.engine, 90),
+    "watch-speed": (package.watch_speed, 60),
 }
 
 

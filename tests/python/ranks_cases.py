@@ -1,4 +1,4 @@
-"""What each of two ranks does under each way of splitting a model. One pair runs them all, as starting takes seconds."""
+"""What two ranks do under each way of splitting a model. One pair runs them all, as starting takes seconds."""
 
 import contextlib
 import functools
@@ -55,7 +55,9 @@ def ddp(model):
 
 def fsdp_1(model, **options):
     policy = fsdp.wrap.ModuleWrapPolicy([Block])
-    return plain_loop(fsdp.FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options))
+    return plain_loop(
+        fsdp.FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)
+    )
 
 
 def fsdp_2(model, **options):
@@ -120,7 +122,9 @@ def check(way, rank):
 
     healthy = train(way, inputs(rank))
     assert identical(healthy, train(way, inputs(rank), watched("healthy"))) and not Path(way, "healthy").exists()
-    captured = train(way, inputs(rank)[:1], lambda model, optimizer: ckpt_audit.capture(model, optimizer, f"{way}/first"))
+    captured = train(
+        way, inputs(rank)[:1], lambda model, optimizer: ckpt_audit.capture(model, optimizer, f"{way}/first")
+    )
     assert identical(train(way, inputs(rank)[:1]), captured)
 
     with pytest.raises(ckpt_audit.AuditFailed, match="(?s)step 2 went wrong.*on rank 1.*confirmed") as raised:
@@ -132,7 +136,9 @@ def check(way, rank):
     skipped = train(way, inputs(rank, spoil=0)[order], watched("skipped", on_fault="skip"))
     assert identical(train(way, inputs(rank)[:2]), skipped)
 
-    train(way, inputs(rank, spoil=0)[2:], lambda model, optimizer: ckpt_audit.capture(model, optimizer, f"{way}/captured"))
+    train(
+        way, inputs(rank, spoil=0)[2:], lambda model, optimizer: ckpt_audit.capture(model, optimizer, f"{way}/captured")
+    )
     with mock.patch.object(memory, "has_room", lambda *_: False), pytest.raises(ckpt_audit.AuditFailed):
         train(way, inputs(rank, spoil=torch.nan), watched("large"))
 
@@ -149,7 +155,9 @@ def check_one_rank_alone(rank):
 
 
 def on_each_rank(rank):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", DS_ACCELERATOR="cpu")
+    os.environ.update(
+        GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", DS_ACCELERATOR="cpu"
+    )
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", Path("meeting").absolute().as_uri(), timedelta(seconds=60), 2, rank)
     for way in os.environ.get("TEST_WAYS", ",".join([*WAYS, "alone"])).split(","):

@@ -111,7 +111,10 @@ def test_a_float16_norm_overflows_during_sampling(replay, mode):
     replayed = replay(code=1)
     assert replayed["baseline"]["first_non_finite"]["site"] == "layers.1.norm"
     assert replayed["captured"]["replayed"] == ["forward"]
-    assert (replayed["fixes"][-1]["change"], verdicts(replayed)[-1]) == ({"float32_modules": ["layers.1.norm"]}, "confirmed")
+    assert (replayed["fixes"][-1]["change"], verdicts(replayed)[-1]) == (
+        {"float32_modules": ["layers.1.norm"]},
+        "confirmed",
+    )
     assert "ckpt_audit.replay" in replay("--fix", "lr=1", code=1)["untried"][0]["reason"]
 
 

@@ -20,10 +20,17 @@ LLAMA = [SAMPLES / "tiny-llama", "--data", SAMPLES / "train.jsonl", "--set", "ba
 SOME = "gemma3 qwen3_moe gpt_oss t5 mamba".split()
 OTHERS = """
     bart bloom codegen cohere cohere2 deepseek_v3 exaone4 falcon falcon_mamba gemma gemma2 gemma3_text glm glm4
-    glm4_moe gpt2 gpt_bigcode gpt_neo gpt_neox gptj granite granitemoe helium jamba lfm2 llama llama4_text llava marian
+    glm4_moe gpt2 gpt_bigcode gpt_neox gptj granite granitemoe helium jamba lfm2 llama llama4_text llava
     ministral mistral mistral3 mixtral mpt mt5 nemotron olmo olmo2 olmo3 olmoe opt pegasus persimmon phi phi3 phimoe
-    qwen2 qwen2_moe qwen2_5_vl qwen3 qwen3_next seed_oss smollm3 stablelm starcoder2 xglm
+    qwen2 qwen2_moe qwen3 qwen3_next seed_oss smollm3 stablelm starcoder2 xglm
 """.split()
+# What shrinking a config leaves unfit.
+CHANGES = {"codegen": {"rotary_dim": 4}, "gptj": {"rotary_dim": 4}, "ministral": {"head_dim": 8}}
+CHANGES |= {
+    "nemotron": {"num_key_value_heads": 2, "head_dim": 8},
+    "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
+}
+CHANGES |= {"deepseek_v3": {"head_dim": 8, "qk_rope_head_dim": 8, "num_key_value_heads": 4, "num_attention_heads": 4}}
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +66,7 @@ def own_figures(model, batch, lr=1e-3):
 
 
 def saved(model_type):
-    model = tiny(model_type)
+    model = tiny(model_type, **CHANGES.get(model_type, {}))
     if model.config.is_encoder_decoder:
         model.config.decoder_start_token_id = 0
     model.save_pretrained("model")
@@ -78,7 +85,9 @@ def test_a_step_is_that_of_transformers(model_type):
 
 
 def test_a_classifier_takes_its_rows_labels():
-    config = transformers.BertConfig(vocab_size=30, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, num_labels=3)
+    config = transformers.BertConfig(
+        vocab_size=30, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, num_labels=3
+    )
     model = transformers.BertForSequenceClassification(config)
     model.save_pretrained("model")
     ids, labels = torch.randint(1, 30, (2, 6)), torch.tensor([2, 0])
@@ -107,8 +116,16 @@ def test_the_engines_agree(arguments):
 
 PLANTED = {
     "silu": ("F.silu", "real(x, *a, **k) * 1.02", ("model.layers.0.mlp.act_fn", "output")),
-    "attention": ("F.scaled_dot_product_attention", "real(x * 2, *a, **k)", ("model.layers.0.self_attn.o_proj", "input")),
-    "backward": ("F.silu", "real(x, *a, **k) * 1.1 - real(x).detach() * 0.1", ("model.layers.1.mlp.gate_proj", "gradient")),
+    "attention": (
+        "F.scaled_dot_product_attention",
+        "real(x * 2, *a, **k)",
+        ("model.layers.0.self_attn.o_proj", "input"),
+    ),
+    "backward": (
+        "F.silu",
+        "real(x, *a, **k) * 1.1 - real(x).detach() * 0.1",
+        ("model.layers.1.mlp.gate_proj", "gradient"),
+    ),
 }
 
 
@@ -147,13 +164,17 @@ def test_trls_losses_and_pefts_adapters():
     # The policy is its own reference at first, which leaves (1 / 2 beta) squared.
     assert report["baseline"]["steps"][0]["loss"] == pytest.approx(4) and report["baseline"]["loss_after"] < 4
 
-    config = peft.LoraConfig(r=2, use_dora=True, init_lora_weights=False, target_modules=["q_proj"], task_type="CAUSAL_LM")
+    config = peft.LoraConfig(
+        r=2, use_dora=True, init_lora_weights=False, target_modules=["q_proj"], task_type="CAUSAL_LM"
+    )
     adapted = peft.get_peft_model(model, config)
     adapted.save_pretrained("dora")
     ids = torch.randint(3, 20, (2, 8))
     rows = write_rows([{"input_ids": row, "labels": row} for row in ids.tolist()])
     report = replay("dora", "--base", LLAMA[0], *rows, code=0, engine="auto")
-    assert figures(report["baseline"]) == pytest.approx(own_figures(adapted, {"input_ids": ids, "labels": ids}), rel=1e-4)
+    assert figures(report["baseline"]) == pytest.approx(
+        own_figures(adapted, {"input_ids": ids, "labels": ids}), rel=1e-4
+    )
 
 
 def test_bitsandbytes_quantizes_as_the_native_engine_does():

@@ -17,7 +17,7 @@ import transformers
 from ckpt_audit import _folder, _safetensors
 from ckpt_audit._scratch import Scratch
 from huggingface_hub.utils import filter_repo_objects
-from support import LanguageModel, identical, manifest, step
+from support import LanguageModel, batch, identical, manifest, step
 from test_trainers import default_device, llama, rows, trainer  # noqa: F401
 
 KILLED = """
@@ -117,6 +117,16 @@ def test_a_full_disk_does_not_end_a_healthy_run(monkeypatch, file):
 def test_a_disk_that_fills_does_not_hide_a_fault(monkeypatch):
     fill_disk(monkeypatch, lambda path: ".trial" not in str(path) and ".first-step" not in str(path))
     assert "No space left" in str(fail_on_first_batch()) and os.listdir("run") == []
+
+
+def test_nor_does_it_hide_the_line(monkeypatch, tmp_path):
+    fill_disk(monkeypatch, lambda path: tmp_path in path.parents)
+    model = LanguageModel()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with pytest.raises(ckpt_audit.AuditFailed, match="(?s)No space left.*log at .*test_leaks.py"):
+        with ckpt_audit.watch(model, optimizer, "step"):
+            (model(**batch())["loss"] * 0).log().backward()
+            optimizer.step()
 
 
 def test_a_captured_step_holds_no_credential():

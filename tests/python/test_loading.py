@@ -60,11 +60,11 @@ def shrunk(values):
     return small
 
 
-def tiny(model_type):
+def tiny(model_type, **changes):
     tables = [getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in HEADS]
     name = next(table[model_type] for table in [*tables, modeling_auto.MODEL_MAPPING_NAMES] if model_type in table)
     model_class = getattr(transformers, name if isinstance(name, str) else name[0])
-    config = CONFIG_MAPPING[model_type].from_dict(shrunk(CONFIG_MAPPING[model_type]().to_dict()))
+    config = CONFIG_MAPPING[model_type].from_dict(shrunk(CONFIG_MAPPING[model_type]().to_dict()) | changes)
     with torch.device("meta"):
         assert model_class(config).num_parameters() < MOST_PARAMETERS
     model = model_class(config)

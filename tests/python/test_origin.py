@@ -3,6 +3,7 @@
 import ckpt_audit
 import pytest
 import torch
+from ckpt_audit._follow.tape import Tape
 from support import DEVICE, Apply, broken_step, first_non_finite, fixes, line_of, manifest, refused
 from torch import nn
 from torch.nn import functional as F
@@ -227,6 +228,23 @@ def test_the_operation_line_and_rows_are_named(case, tool, replay):
     assert fixes(report) == (dropping if len(culprits) < ROWS else {})
 
 
+def test_running_statistics_that_the_step_spoilt_are_neither_blamed_nor_left_so():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), rows()
+    x[3, 0] = torch.inf
+    finding, report = broken_step(model, lambda: model(x).square().mean())
+    assert (finding.evidence["site"], finding.evidence["rows"]) == ("input", [4])
+    assert fixes(report) == {"drop_rows=4": "confirmed"} and model[1].running_var.isfinite().all()
+
+
+def test_a_row_that_is_only_padded_beside_others_is_named_alone():
+    def normalise(x, lengths):
+        padded = x * (lengths == lengths.max())
+        return padded / padded.norm(dim=-1, keepdim=True)
+
+    model, x, lengths = Net(normalise), rows(), torch.tensor([5, 5, 2, 5, 5, 5])[:, None]
+    assert broken_step(model, lambda: model(x, lengths).mean())[0].evidence["rows"] == [3]
+
+
 def test_the_operands_range_is_that_of_the_forward_pass():
     model, loss, _ = root_in_loss()
     (operand,) = broken_step(model, loss)[0].evidence["operands"]
@@ -285,7 +303,7 @@ def test_an_exception_that_nan_causes_is_explained(caplog):
     model = Net(scale)
     with pytest.raises(ValueError, match="invalid values"):
         with ckpt_audit.watch(model, torch.optim.AdamW(model.parameters()), "step"):
-            torch.distributions.Normal(model(rows(zeroed=[2])), 1.0)
+            torch.distributions.Normal(model(rows(zeroed=[2])), 1.0, validate_args=True)
     evidence = first_non_finite().evidence
     assert line_of(evidence["source"]).endswith("# at fault") and evidence["rows"] == [3]
     assert "step 0 raised" in caplog.text
@@ -305,6 +323,25 @@ def test_an_exception_on_finite_values_names_its_operation():
         model(torch.tensor([[1, 12]])).sum().item()
     (reason,) = [it.reason for it in ckpt_audit.check("step").skipped if it.rule.endswith("first-non-finite")]
     assert "device-side assert" in reason if DEVICE != "cpu" else "embedding at" in reason and "1 to 12" in reason
+
+
+def test_the_batch_outlives_a_device_side_assert(monkeypatch):
+    def assert_on_device(input_ids, labels):
+        input_ids.zero_()
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    class Model(nn.Embedding):
+        forward = staticmethod(assert_on_device)
+
+    # As on a GPU, the ids are copied to the host before the call.
+    to = torch.Tensor.to
+    monkeypatch.setattr(Tape, "has_accelerator", True)
+    monkeypatch.setattr(torch.Tensor, "to", lambda it, *args, **options: to(it, *args, **options).clone())
+    model, ids = Model(9, 4), torch.tensor([[1, 2, 3], [4, 12, 5]])
+    with pytest.raises(RuntimeError), ckpt_audit.watch(model, torch.optim.AdamW(model.parameters()), "step"):
+        model(ids, ids.clone())
+    (finding,) = [it for it in ckpt_audit.check("step").findings if it.severity == "error"]
+    assert finding.rule == "label-mask/out-of-range" and "row 2" in finding.message
 
 
 def test_an_exception_from_elsewhere_writes_nothing(tmp_path):

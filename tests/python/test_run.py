@@ -83,6 +83,11 @@ def test_a_run_that_goes_on_still_reports_its_fault(action):
     assert ("step 7 loss nan" in printed) == (action == "warn")
 
 
+def test_what_raises_before_the_first_update_is_still_checked():
+    report, printed = run("", [*LOOP, "--half", "--scaled"], code=1)
+    assert report["findings"][0]["rule"] == "dtype-mismatch/scaler-on-half" and "unscale FP16" in printed
+
+
 def test_a_command_that_fails_for_another_reason_is_no_pass():
     _, printed = run("", [*LOOP, "--then=fail"], code=2)
     assert "failed with code 1 after 8 updates" in printed
@@ -124,7 +129,7 @@ def test_trl_sft_is_gated_with_no_config():
     command += "--dataset_name data --output_dir out --use_cpu --report_to none --per_device_train_batch_size 2".split()
     report, _ = run("--steps 2", [*command, "--use_peft", "--lora_r=4"], code=0)
     assert recipe(report).items() >= {"lora_r": 4, "autocast": "bfloat16", "batch_size": 2}.items()
-    assert report["run"]["updates"] == 2 and not any("label-mask" in it["rule"] for it in report["skipped"])
+    assert report["run"]["updates"] == 2 and "label-mask" not in [it["rule"] for it in report["skipped"]]
     assert not list(Path("out").glob("*.safetensors"))
 
     report, _ = run("--steps 2", [*command, "--dtype=float16", "--bf16=false", "--optim=adamw_torch"], code=1)

@@ -142,8 +142,12 @@ def test_eager_attention_that_overflows_is_cured_by_the_fused_kind():
         projection.weight.data *= 3000
     optimizer = torch.optim.SGD([model.lm_head.weight], lr=1)
     report = ckpt_audit.replay(model, optimizer, lambda: model(ids, labels=ids).loss)
-    assert "modeling_llama.py" in report.findings[0].evidence["source"] and fixes(report)["attention=sdpa"] == "confirmed"
-    assert report.findings[0].evidence["called_from"].startswith(__file__) and model.config._attn_implementation == "eager"
+    assert (
+        "modeling_llama.py" in report.findings[0].evidence["source"] and fixes(report)["attention=sdpa"] == "confirmed"
+    )
+    assert (
+        report.findings[0].evidence["called_from"].startswith(__file__) and model.config._attn_implementation == "eager"
+    )
 
 
 def test_the_lightning_callback():

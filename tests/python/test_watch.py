@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import os
+import warnings
 import weakref
 
 import ckpt_audit
@@ -211,6 +212,28 @@ def test_a_healthy_step_reads_the_device_once_and_copies_no_weight(monkeypatch):
         assert (len(reads), copies) == (1, [])
 
 
+@pytest.mark.skipif(DEVICE != "cuda", reason="only a GPU is waited for")
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_healthy_step_waits_for_the_gpu_once(fused):
+    model, inputs = LanguageModel(), batch()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+
+    def waits():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            model(**inputs)["loss"].backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(it.message) for it in caught)
+
+    _, alone = waits(), waits()
+    with ckpt_audit.watch(model, optimizer, "step"):
+        _, watched = waits(), waits()
+    assert watched - alone == 1
+
+
 def test_a_weight_that_is_meant_to_be_infinite_is_no_fault():
     model = LanguageModel()
     model.floor = nn.Parameter(torch.tensor([-torch.inf, 0]))
@@ -257,6 +280,15 @@ def test_a_skipped_step_leaves_the_run_as_if_it_had_not_been(kind, caplog):
     assert identical(run([good] * 3), run([good, bad, good, bad, good], on_fault="skip"))
     assert manifest()["step_number"] == 1 and "step 3 went wrong" in caplog.messages[-1]
     assert run([good, bad, good], on_fault="warn")[0].isnan().all() and blamed() == ("forward", "input")
+
+
+def test_a_bad_loss_after_a_harmless_one_is_still_a_fault():
+    model = LanguageModel()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with pytest.raises(ckpt_audit.AuditFailed, match="step 1 went wrong"), ckpt_audit.watch(model, optimizer, "step"):
+        train(model, optimizer, 1, unlabelled(lambda index: True))
+        (model(**batch())["loss"] + torch.zeros(()).log()).backward()
+        optimizer.step()
 
 
 def test_several_optimizers_stop_before_any_has_changed_a_weight():
@@ -326,7 +358,9 @@ def test_the_users_own_modes_and_a_deleted_encoder_are_left_alone():
             features = encoder(torch.ones(2))
         gone = weakref.ref(encoder)
         del encoder
-        assert gone() is None and not any(isinstance(it, Count) for it in torch.overrides._get_current_function_mode_stack())
+        assert gone() is None and not any(
+            isinstance(it, Count) for it in torch.overrides._get_current_function_mode_stack()
+        )
         model(features).backward()
         optimizer.step()
     assert torch._C._len_torch_function_stack() == depth and not nn.modules.module._global_forward_pre_hooks

@@ -51,7 +51,9 @@ fn assumptions(replayed: &Replayed, run: &Run) -> String {
     let mut table = table();
     table.add_row([cell("Replay"), cell(first)]);
     let engine = replayed.engine.filter(|&engine| engine != Engine::Torch);
-    table.add_rows(engine.map(|it| [cell(""), cell(if it == Engine::Both { "by both engines" } else { "by the native engine" })]));
+    table.add_rows(
+        engine.map(|it| [cell(""), cell(if it == Engine::Both { "by both engines" } else { "by the native engine" })]),
+    );
     let mut notes: Vec<_> = run.notes.iter().collect();
     if replayed.captured.is_some() {
         let of_fixes =
@@ -102,7 +104,13 @@ fn steps(run: &Run, first: usize) -> String {
         let norm = step.grad_norm.known().map(|norm| format!("gradient norm {}", number(norm))).unwrap_or_default();
         let outcome = outcome(index, step, run.first_non_finite.as_ref());
         table.add_row(
-            [format!("step {}", first.saturating_add(index)), step.loss.known().map(loss).unwrap_or_default(), norm, outcome].map(cell),
+            [
+                format!("step {}", first.saturating_add(index)),
+                step.loss.known().map(loss).unwrap_or_default(),
+                norm,
+                outcome,
+            ]
+            .map(cell),
         );
     }
     table.add_rows(run.loss_after.known().map(|after| ["after", &loss(after), "", ""].map(cell)));

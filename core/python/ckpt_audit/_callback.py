@@ -58,7 +58,7 @@ class AuditCallback(TrainerCallback):
         path = own_folder(place.path)
         self._keeper = Keeper(subject, self._auditor)
         self._gate_model(self._keeper, path, args)
-        self._watch = Watch(subject, path, self._on_fault, self._keeper, state.global_step, gate="batch")
+        self._watch = Watch(subject, path, self._on_fault, self._keeper, gate="batch")
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         folder, keeper = Path(args.output_dir) / f"checkpoint-{state.global_step}", self._keeper
@@ -115,7 +115,7 @@ class AuditCallback(TrainerCallback):
         if failing:
             lead = "training was stopped at its start, because " * (self._on_fault == "stop")
             incident = Incident(f"{lead}the model fails the audit", {"recipe": planned}, outcome="not-called")
-            self._fail(keeper.keep(incident, Seen(), team, path))
+            self._fail(keeper.keep(incident, Seen(), path, team))
 
     def _fail(self, failure: AuditFailed | None) -> None:
         if failure is not None and self._on_fault == "stop":

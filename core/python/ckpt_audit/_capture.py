@@ -153,7 +153,7 @@ class Capture(Observer):
     def _examine(self, seen: Seen, is_skippable: bool = False, has_raised: bool = False) -> bool:
         """Runs the step again if it broke, while the weights are as they were. Says whether its gradients did."""
         self._is_examined = True
-        last = Pass.ending_in([RECORDER.failure[0]]) if has_raised and RECORDER.failure else RECORDER.tape.loose_end()
+        last = RECORDER.last_pass() if has_raised else RECORDER.tape.loose_end()
         self._passes = [last] if last and (has_raised and not last.roots or not seen.passes) else list(seen.passes)
         readers = self._team if self.subject.is_sharded and not has_raised else Team()
         probes = [Probe.of(list(seen.losses)), Probe.of(self.subject.gradients())]

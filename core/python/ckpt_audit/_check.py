@@ -66,7 +66,7 @@ class Auditor:
         return Auditor(options + (["--no-policy"] if policy is False else []))
 
     def report(self, command: Sequence[str], paths: Iterable[StrPath]) -> Report:
-        ran = self._run([*command, "--format=json", *self.flags, "--", *map(os.fspath, paths)], b"")
+        ran = self._run([*command, "--format=json", *self.flags, "--", *(os.fspath(it) for it in paths)], b"")
         try:
             report = parse_report(json.loads(ran.stdout), passed=ran.returncode == 0)
         except (ValueError, KeyError, TypeError):
@@ -77,7 +77,7 @@ class Auditor:
 
     def ask(self, *command: str, about: str = "") -> Any:
         """Puts one of the questions that only this package asks."""
-        ran = self._run(["ask", *command], about.encode())
+        ran = self._run(["for-python", *command], about.encode())
         if ran.returncode != 0:
             raise AuditError(_said(ran))
         return json.loads(ran.stdout)

@@ -23,6 +23,9 @@ class Probe:
         """`stand_ins` are finite only if the tensors are, as their norm is."""
         return Probe(looks_finite(tensors if stand_ins is None else stand_ins), lambda: tensors)
 
+    def beside(self, other: Probe | None) -> Probe:
+        return self if other is None else Probe(self.flags + other.flags, lambda: self.tensors() + other.tensors())
+
     @property
     def is_free_to_read(self) -> bool:
         return all(flag.is_cpu for flag in self.flags)

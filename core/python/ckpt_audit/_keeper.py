@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,14 +15,18 @@ from typing import Any
 from ._again.inquiry import Findings, inquire
 from ._again.program import batch_of
 from ._check import Auditor
+from ._credentials import describe
 from ._follow.observer import Seen
+from ._follow.recorder import RECORDER
 from ._follow.tape import Pass
 from ._follow.wrappers import muted
+from ._numbering import name_of
 from ._ranks.team import Team
 from ._ranks.whole import Whole
 from ._record import Outcome, Record
 from ._report import AuditError, AuditFailed, Report, parse_report
 from ._subject import Subject
+from ._tensors import all_finite
 from ._verdict import audit, failing, summary, where_kept
 
 _log = logging.getLogger("ckpt_audit")
@@ -40,6 +45,18 @@ class Incident:
     """Where it goes if its gradients are sound, and its loss turns out only to lack labels."""
     is_harmless: bool = False
 
+    @staticmethod
+    def of_error(error: BaseException | None, seen: Seen, numbers: dict[str, Any]) -> Incident | None:
+        """With no `error`, for a script that caught it or that stopped by itself. `None` if no step was under way."""
+        failure = RECORDER.failure
+        last = RECORDER.last_pass()
+        passes = [last] if last and not last.roots else [*seen.passes, *filter(None, [last])]
+        raised = describe(error) if error is not None else failure and failure[1]
+        if not passes or not raised and (last is None or all_finite(it.value for it, _ in last.roots)):
+            return None
+        said = f"{name_of(numbers) if numbers else 'the model'} {'raised' if raised else 'ended the run'}"
+        return Incident(said, numbers | {"exception": raised or "SystemExit"}, passes, "not-called")
+
     @property
     def has_raised(self) -> bool:
         return "exception" in self.facts
@@ -49,9 +66,11 @@ class Keeper:
     def __init__(self, subject: Subject, auditor: Auditor) -> None:
         self.subject, self.auditor = subject, auditor
         self._logged: set[str] = set()
+        self._unkept: Report | None = None
+        """What is known of a step that there may be no room to keep."""
 
     def keep(
-        self, incident: Incident, seen: Seen, team: Team, path: Path, is_worth: Callable[[Findings], bool] = bool
+        self, incident: Incident, seen: Seen, path: Path, team: Team, is_worth: Callable[[Findings], bool] = bool
     ) -> AuditFailed | None:
         """Every member of the team calls it. `None` if what was found out is not worth keeping."""
         written: list[Any] = []
@@ -71,9 +90,10 @@ class Keeper:
                 facts = incident.facts | findings.to_json() | {"is_rerun": True}
                 # The label rules would take a lone row with no label for the whole of the data.
                 options = {"is_brief": is_brief, "has_rows": not incident.is_harmless}
-                written.append(
-                    _trying(record.publish, seen, batch_of(incident.passes), findings.trace, **options, **facts)
-                )
+                parts = seen, batch_of(incident.passes), findings.trace
+                written.append(_trying(record.publish, *parts, **options, **facts))
+                if written[0] is not None:
+                    self._audit_elsewhere(subject, *parts, **options, **facts)
 
         findings = Findings(leader=team.members[0])
         if incident.passes or incident.outcome != "not-called":
@@ -89,8 +109,17 @@ class Keeper:
         own = self._verdict(incident.said, path, written[0], "trials" in findings.facts)
         return _failure(team.exchange(own).get(findings.leader, own))
 
-    def keep_batch_alone(self, incident: Incident, path: Path) -> AuditFailed:
-        """For a device that can no longer be read."""
+    def _audit_elsewhere(self, subject: Subject, *args: Any, **facts: Any) -> None:
+        """Without its weights, it may fit where temporary files go."""
+        with contextlib.suppress(OSError, AuditError), tempfile.TemporaryDirectory() as folder:
+            Record(subject, Path(folder, "step")).publish(*args, **facts | {"is_brief": True})
+            self._unkept = self._unkept or audit(self.auditor, Path(folder, "step"), "trials" in facts)[0]
+
+    def keep_error(self, incident: Incident, seen: Seen, path: Path, is_wanted: bool) -> AuditFailed | None:
+        """Unless it `is_wanted` anyway, only if the step raised it or a NaN is behind it."""
+        if "device-side assert" not in incident.facts["exception"]:
+            is_wanted |= RECORDER.failure is not None
+            return self.keep(incident, seen, path, Team(), lambda it: is_wanted or "origin" in it.facts)
         batch = batch_of(incident.passes, is_device_lost=True)
         problem = _trying(Record(self.subject, path).publish, Seen(), batch, is_brief=True, **incident.facts)
         return _failure(self._verdict(incident.said, path, problem, has_trials=False))
@@ -108,6 +137,7 @@ class Keeper:
                 _log.warning("The start of training is not audited, as it cannot be written to %s: %s", path, problem)
                 return []
             report = self.audit(path)
+            self._unkept = None if report.passed else report
             self.log_warnings(report) if report.passed else None
             return failing(report)
 
@@ -139,7 +169,8 @@ class Keeper:
 
     def _verdict(self, said: str, path: Path, problem: str | None, has_trials: bool) -> dict[str, Any]:
         if problem is not None:
-            return {"message": f"{said}. It could not be written to {path}: {problem}"}
+            parts = [f"{said}. It could not be written to {path}: {problem}", summary(self._unkept)]
+            return {"message": "\n\n".join(filter(None, parts)), "report": self._unkept and self._unkept.json}
         report = None
         with contextlib.suppress(AuditError):
             report = audit(self.auditor, path, has_trials)[0]

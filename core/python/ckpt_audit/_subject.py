@@ -6,7 +6,7 @@ import gc
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from ._report import AuditError
 from ._scratch import sweep
 from ._tensors import local
 
-Optimizers = Optimizer | Sequence[Optimizer] | None
+Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | None
 # By class, where each wrapper keeps the module that does the work.
 _INNER = {
     "DistributedDataParallel": "module",

@@ -61,7 +61,8 @@ impl<'a> Order<'a> {
         };
         let kept = |row: &Cow<Row>| !settings.drop_empty || row.sequences.iter().any(is_supervised);
         let wanted = || rows.iter().filter(|row| !settings.drop_rows.contains(&row.number));
-        let mut order: Vec<_> = wanted().filter_map(|row| cut(row, &settings.cutting).transpose()).collect::<Result<_>>()?;
+        let mut order: Vec<_> =
+            wanted().filter_map(|row| cut(row, &settings.cutting).transpose()).collect::<Result<_>>()?;
         let are_all_too_long = order.is_empty();
         order.retain(kept);
         if order.is_empty() {

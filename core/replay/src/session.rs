@@ -143,7 +143,8 @@ impl Replay<'_> {
         let batches = Batches::new(&rows, settings, model.architecture.sizes(), self.pad_token())?;
         let report = |task: &str, done, total| (self.progress)(Progress { run: "comparison", task, done, total });
         let parameters = Parameters::load(&model.parameters, (self.source, place), false, &|_, _| {})?;
-        let network = Network { architecture: &*model.architecture, parameters: &parameters, settings, recomputes: true };
+        let network =
+            Network { architecture: &*model.architecture, parameters: &parameters, settings, recomputes: true };
         let mut trainer = Trainer::new(network, &batches, 1, &report)?;
         trainer.watch.sketches = Some(Sketches::new(&batches.get(0)?.tokens.attended));
         let (_, gradients) = trainer.gradients(0)?;

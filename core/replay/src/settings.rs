@@ -146,7 +146,10 @@ impl Settings {
     pub fn leaving_out(recipe: &Recipe, rows: &[Row], may_go: impl Fn(&str) -> bool) -> Result<Self> {
         let mut known = recipe.clone();
         known.settings.retain(|setting| {
-            let alone = Assignments::from_iter([(&setting.key, setting.value.clone()), (&"master_weights".into(), true.into())]);
+            let alone = Assignments::from_iter([
+                (&setting.key, setting.value.clone()),
+                (&"master_weights".into(), true.into()),
+            ]);
             // Together these have a limit, which is about rows.
             let is_of_batch = rows.is_empty() && ["batch_size", "grad_accum"].contains(&setting.key.as_str());
             !may_go(&setting.key) || !is_of_batch && Self::new(&alone.applied_to(&Recipe::default()), &[]).is_ok()

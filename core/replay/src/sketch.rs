@@ -35,6 +35,8 @@ pub struct Sketch {
     pub site: String,
     /// `input`, `output`, the `gradient` of the output, or `weight gradient`.
     pub what: &'static str,
+    /// It tells apart the tensors that the native engine has under one name.
+    width: usize,
     rows: usize,
     /// For each bucket, its projections and then its sum of squares.
     buckets: Vec<[f64; PROJECTIONS + 1]>,
@@ -98,14 +100,14 @@ impl Sketches {
     /// stands, and of two gradients the earlier: those are the module's own.
     pub(crate) fn add(&mut self, site: &str, what: &'static str, tensor: &Tensor) -> Result<()> {
         let (&[rows, width], is_weight) = (tensor.shape(), what == "weight gradient") else { return Ok(()) };
-        let known = self.all.iter().rposition(|it| it.site == site && it.what == what);
+        let known = self.all.iter().rposition(|it| (it.site.as_str(), it.what, it.width) == (site, what, width));
         let mut sketch = match known.map(|at| (at, self.all[at].rows < self.attended.len())) {
             // A gradient comes in pieces from the last to the first.
             _ if what == "gradient" && (known.is_some() || rows != self.attended.len()) => return Ok(()),
             Some((at, true)) if !is_weight => self.all.remove(at),
             found => {
                 found.into_iter().for_each(|(at, _)| drop(self.all.remove(at)));
-                Sketch { site: site.to_owned(), what, rows: 0, buckets: vec![[0.0; PROJECTIONS + 1]; BUCKETS] }
+                Sketch { site: site.to_owned(), what, width, rows: 0, buckets: vec![[0.0; PROJECTIONS + 1]; BUCKETS] }
             }
         };
         for (row, values) in (sketch.rows..).zip(tensor.to_vec()?.chunks(width.max(1))) {
@@ -132,12 +134,12 @@ impl Sketches {
         }
     }
 
-    /// `theirs` has each sketch of another engine's, end to end, under its site and what it is.
+    /// `theirs` has each sketch of another engine's, end to end, under its site, what it is and its width.
     pub fn against(&self, theirs: &Value) -> Parting {
         let theirs: std::collections::HashMap<_, _> = theirs.entries().iter().map(|(k, v)| (k.as_str(), v)).collect();
         let mut parting = Parting::default();
         for own in &self.all {
-            let other = theirs.get(format!("{} {}", own.site, own.what).as_str());
+            let other = theirs.get(format!("{} {} {}", own.site, own.what, own.width).as_str());
             let Some(difference) = other.and_then(|other| own.difference(other)) else { continue };
             parting.compared += 1;
             // A sum over the tokens can cancel to far less than its terms, as a key's bias does to nothing.

@@ -40,7 +40,8 @@ pub fn is_placeholder(tensor: &Tensor) -> bool {
 
 pub fn check(run: &Run, report: &mut Report) -> Result<()> {
     let is_one_ranks = run.captured_step().is_some_and(|step| step.metadata.has("is_shard"));
-    let is_sharded = |tensor: &Tensor| is_one_ranks || !tensor.parts.is_empty() || run.files()[tensor.file].name().contains("rank");
+    let is_sharded =
+        |tensor: &Tensor| is_one_ranks || !tensor.parts.is_empty() || run.files()[tensor.file].name().contains("rank");
     let weights: Vec<_> = run.tensors().iter().filter(|t| t.role == Role::Weight && !is_sharded(t)).collect();
     if weights.is_empty() {
         report.inapplicable(&RULE, "no consolidated weights");

@@ -37,7 +37,8 @@ pub fn check(run: &Run, report: &mut Report) -> Result<()> {
         _ => {}
     }
     if let left_out @ [_, ..] = manifest.get("left_out").items() {
-        report.skip(&RULE, format!("left out: {}", left_out.iter().map(Value::to_string).collect::<Vec<_>>().join("; ")));
+        report
+            .skip(&RULE, format!("left out: {}", left_out.iter().map(Value::to_string).collect::<Vec<_>>().join("; ")));
     }
     finding.into_iter().for_each(|finding| report.add(step.numbered(finding).file(file)));
     Ok(())
@@ -99,7 +100,11 @@ impl Step<'_> {
         let is_harmless = self.file.metadata.has("is_harmless");
         let severity = if is_harmless { Severity::Warning } else { Severity::Error };
         let mut finding = operation.finding(&RULE, severity);
-        let call = self.forward.iter().filter(|it| it.site() == operation.site()).find(|it| it.outputs().any(|out| !out.is_finite()));
+        let call = self
+            .forward
+            .iter()
+            .filter(|it| it.site() == operation.site())
+            .find(|it| it.outputs().any(|out| !out.is_finite()));
         finding = call.into_iter().fold(finding, |finding, call| finding.evidence("call", call.index));
         if is_harmless {
             finding.message += ". The gradients were finite, so the weights came to no harm, but a log shows NaN or 0";
@@ -175,7 +180,8 @@ impl Step<'_> {
             }
         };
         let is_half = call.inputs().chain([damage]).any(|tensor| tensor.dtype() == Dtype::F16);
-        let has_large_input = call.inputs().any(|input| input.dtype() == Dtype::F16 && input.peak() > crate::remedy::SQUARE_OVERFLOWS);
+        let has_large_input =
+            call.inputs().any(|input| input.dtype() == Dtype::F16 && input.peak() > crate::remedy::SQUARE_OVERFLOWS);
         if !own_weights.is_empty() {
             cause += &format!(", because {} is not finite", fold_names(own_weights.iter().map(|it| it.key())));
         } else if has_large_input && call.class().contains("Norm") {
@@ -278,7 +284,8 @@ impl Step<'_> {
         let total: f64 = weights().map(|weight| weight.numel() as f64).sum();
         let share = ruined.iter().filter_map(|weight| added(weight)).map(|count| count as f64).sum::<f64>() / total;
         let cause = format!(
-            "took finite gradients and made {} of the trainable weights NaN or infinite, in {}: {}",
+            "took finite gradients and {} {} of the trainable weights NaN or infinite, in {}: {}",
+            if self.get("optimizer").get("outcome").as_str() == Some("stopped") { "would have made" } else { "made" },
             percent(share),
             count(ruined.len(), "tensor"),
             fold_names(ruined.iter().map(|weight| &weight.name)),
@@ -287,7 +294,10 @@ impl Step<'_> {
         let is_replayed = ["adamw", "adam", "sgd"].iter().any(|name| self.run.recipe().is("optimizer", name));
         let fix = match self.get("trials").items().len() {
             0 if is_replayed && self.run.subjects().any(|tensor| tensor.role == Role::Gradient) => {
-                format!("run `audit replay {}` for the cause and a fix", shlex::try_quote(folder).unwrap_or("STEP".into()))
+                format!(
+                    "run `audit replay {}` for the cause and a fix",
+                    shlex::try_quote(folder).unwrap_or("STEP".into())
+                )
             }
             _ => OPTIMIZER_FIX.to_owned(),
         };

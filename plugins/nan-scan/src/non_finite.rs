@@ -118,7 +118,7 @@ fn describe(run: &Run, damaged: &[&Tensor]) -> Result<Finding> {
     } else if has(&[Role::Buffer]) {
         "go back to the last checkpoint that passes, or reset the buffers: a forward pass overflowed into them"
     } else if has(&[Role::Gradient]) {
-        "skip the step that made these gradients, and look for the overflow in its backward pass"
+        "skip the step that made these gradients, and look for the cause in its passes"
     } else {
         "resume with fresh optimizer state, or from an earlier checkpoint, before this state reaches the weights"
     };

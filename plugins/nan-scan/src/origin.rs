@@ -91,7 +91,8 @@ impl<'a> Operation<'a> {
 
     /// ``log at model.py:7 (`y = x.log()`), in head (Head), took float32 from 0 to 3.1``.
     pub(crate) fn given(self) -> String {
-        let operands: Vec<_> = self.operands().map(describe).collect();
+        let mut operands: Vec<_> = self.operands().map(describe).collect();
+        operands.dedup();
         if operands.is_empty() {
             return format!("{} ran", self.named());
         }
@@ -126,8 +127,12 @@ impl<'a> Operation<'a> {
             [_] if all == 1 && in_dataset.is_empty() => return None,
             [_] if all == 1 => format!("The step has one row{in_dataset}"),
             _ if rows.len() as u64 >= all => format!("No row of the step's {} is free of it{in_dataset}", grouped(all)),
-            [row] => format!("Row {row} of the step's {}, counted from 1, is enough{in_dataset}", grouped(all)),
-            _ => format!("Rows {} of the step's {}, counted from 1, cause it{in_dataset}", list(rows, MOST_ROWS), grouped(all)),
+            [row] => format!("Row {row} of the step's {}, counted from 1, causes it{in_dataset}", grouped(all)),
+            _ => format!(
+                "Rows {} of the step's {}, counted from 1, cause it{in_dataset}",
+                list(rows, MOST_ROWS),
+                grouped(all)
+            ),
         })
     }
 
@@ -149,7 +154,8 @@ impl<'a> Operation<'a> {
             .evidence("dtype", result.dtype().name())
             .evidence("nan", result.nan())
             .evidence("inf", result.inf());
-        let known = ["class", "called_from", "operands", "dataset_rows", "micro_batch"].into_iter().filter(|key| self.has(key));
+        let known =
+            ["class", "called_from", "operands", "dataset_rows", "micro_batch"].into_iter().filter(|key| self.has(key));
         known.fold(finding, |finding, key| finding.evidence(key, self.0.get(key).clone()))
     }
 }

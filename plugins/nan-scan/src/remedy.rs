@@ -45,6 +45,7 @@ fn of_kind(operation: Operation) -> Remedy {
     match op {
         _ if let Some((kind, _)) = operation.bad_from_the_start() => match kind {
             "input" => said("", "mend that row, or the preprocessing that makes it"),
+            "buffer" => said("", "start from a save that passes. If the forward pass writes to it, this step may have spoilt it"),
             "tensor" => said("", "find the code that made it, which ran before the step's first module"),
             _ => said("", "start from weights that pass; training on cannot repair these"),
         },
@@ -67,22 +68,31 @@ fn of_kind(operation: Operation) -> Remedy {
             ),
         },
         _ if is_empty || op.starts_with("nll_loss") && result.nan() > 0 => said(
-            if is_empty { "It is a mean of nothing, which is 0/0" } else { "Every label is ignored, and a mean of nothing is 0/0" },
+            if is_empty {
+                "It is a mean of nothing, which is 0/0"
+            } else {
+                "Every label is ignored, and a mean of nothing is 0/0"
+            },
             "take the sum and divide by a count that is clamped to 1, or leave the term out when it has no element",
         ),
         _ if AVERAGES.contains(&op) && !is_backward && result.nan() > 0 && result.dtype() != Dtype::F16 => said(
             "The variance of one value is 0/0",
             "pass correction=0, or give it two values or more, as with drop_last=True",
         ),
-        _ if ROOTS.contains(&op) && !is_whole_power && least < 0.0 => {
-            said("A negative number has no root", "clamp its input to a small positive value first, as with x.clamp_min(1e-12)")
-        }
+        _ if ROOTS.contains(&op) && !is_whole_power && least < 0.0 => said(
+            "A negative number has no root",
+            "clamp its input to a small positive value first, as with x.clamp_min(1e-12)",
+        ),
         _ if ROOTS.contains(&op) && !is_whole_power && least == 0.0 || NORMS.contains(&op) && is_backward => said(
             if is_backward { "The slope of a root at 0 is infinite" } else { "It divides by the root of 0" },
             "add an eps under the root, as in (x + 1e-12).sqrt(), or in float16 1e-6; masking its result is not enough",
         ),
         _ if LOGARITHMS.contains(&op) && (!is_backward || least <= 0.0) => said(
-            if result.nan() > 0 && !is_backward { "A negative number has no logarithm" } else { "The logarithm of 0 is minus infinity" },
+            if result.nan() > 0 && !is_backward {
+                "A negative number has no logarithm"
+            } else {
+                "The logarithm of 0 is minus infinity"
+            },
             "clamp its input to a small positive value, or compute from logits with log_softmax, logsigmoid or logsumexp",
         ),
         _ if ARCS.contains(&op) => said(
@@ -103,8 +113,13 @@ fn of_kind(operation: Operation) -> Remedy {
             "Its matrix is singular or has repeated eigenvalues",
             "add a small multiple of the identity to the matrix, and compute it in float64",
         ),
-        _ if result.inf() > 0 || result.dtype() == Dtype::F16 || most.max(-least) > 1e18 => overflow(operation, most.max(-least)),
-        _ => said("", "keep its inputs inside its domain; if they are, try it on another device, since its kernel may be at fault"),
+        _ if result.inf() > 0 || result.dtype() == Dtype::F16 || most.max(-least) > 1e18 => {
+            overflow(operation, most.max(-least))
+        }
+        _ => said(
+            "",
+            "keep its inputs inside its domain; if they are, try it on another device, since its kernel may be at fault",
+        ),
     }
 }
 
@@ -118,8 +133,10 @@ fn overflow(operation: Operation, peak: f64) -> Remedy {
         _ => "That is an overflow: float32 and bfloat16 end at 3.4e38",
     };
     let fix = match op {
-        "exp" | "expm1" | "cosh" | "sinh" => "subtract the maximum first or clamp its input, or use logsumexp or softplus",
-        _ if is_half => "compute it with more range than float16: in bfloat16, or this module alone in float32",
+        "exp" | "expm1" | "cosh" | "sinh" => {
+            "subtract the maximum first or clamp its input, or use logsumexp or softplus"
+        }
+        _ if is_half => "compute it with more range than float16",
         _ => "find why its inputs have grown so large: a rate that is too high, an unscaled input or a bad weight",
     };
     Remedy { is_overflow: true, ..said(why, fix) }

@@ -12,6 +12,7 @@ from torch import distributed, nn
 parser = argparse.ArgumentParser()
 parser.add_argument("--silent-row", type=int, help="a row of the dataset whose logarithm is minus infinity")
 parser.add_argument("--half", action="store_true")
+parser.add_argument("--scaled", action="store_true")
 parser.add_argument("--then", choices=["fail", "wait"])
 options = parser.parse_args()
 
@@ -38,10 +39,12 @@ if "RANK" in os.environ:
     distributed.init_process_group("gloo")
     model, rows = nn.parallel.DistributedDataParallel(model), rows[distributed.get_rank() :: 2]
 optimizer = torch.optim.AdamW(model.parameters())
+scaler = torch.amp.GradScaler("cpu", 4.0, enabled=options.scaled)
 for step, x in enumerate(torch.utils.data.DataLoader(data, 4, sampler=rows)):
     loss = model(x).square().mean()
-    loss.backward()
-    optimizer.step()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
     optimizer.zero_grad()
     print(f"step {step} loss {loss.item()!r}")
 if options.then == "wait":

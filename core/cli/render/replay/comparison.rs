@@ -29,7 +29,9 @@ pub fn sentences(comparison: &Comparison) -> Vec<String> {
         _ => "a kernel that only some rows or values reach",
     };
     let mut lines = vec![
-        format!("PyTorch on {device} parts from the native engine at {site}, in step {step}: its {what} {how}.{before}"),
+        format!(
+            "PyTorch on {device} parts from the native engine at {site}, in step {step}: its {what} {how}.{before}"
+        ),
         format!("Suspect {suspect}, on that device and in this build of PyTorch."),
     ];
     lines.extend(pytorch.first_non_finite.iter().map(|fault| format!("In PyTorch: {}", breaks(fault))));

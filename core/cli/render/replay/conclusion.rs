@@ -86,7 +86,9 @@ fn live_conclusion(replayed: &Replayed, captured: &CapturedStep, run: &Run) -> V
         None if run.first_non_finite.is_none() && replayed.fixes.is_empty() && replayed.untried.is_empty() => {
             vec!["The step stayed finite.".to_owned()]
         }
-        None => vec!["No fix is confirmed. ckpt_audit.replay tries edited code or another setting on the batch.".into()],
+        None => {
+            vec!["No fix is confirmed. ckpt_audit.replay tries edited code or another setting on the batch.".into()]
+        }
     }
 }
 

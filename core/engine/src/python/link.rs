@@ -24,10 +24,13 @@ pub struct Link {
 impl Link {
     /// Starts the `chosen` Python or else the first that has PyTorch, of the one beside the binary and `python3`.
     pub fn start(chosen: Option<&Path>) -> Result<Self, String> {
-        let beside = std::env::current_exe().ok().map(|binary| binary.with_file_name("python3")).filter(|it| it.exists());
+        let beside =
+            std::env::current_exe().ok().map(|binary| binary.with_file_name("python3")).filter(|it| it.exists());
         match (chosen, beside) {
             (Some(python), _) => Self::start_with(python),
-            (None, Some(python)) => Self::start_with(&python).or_else(|why| Self::start(Some("python3".as_ref())).or(Err(why))),
+            (None, Some(python)) => {
+                Self::start_with(&python).or_else(|why| Self::start(Some("python3".as_ref())).or(Err(why)))
+            }
             (None, None) => Self::start_with("python3".as_ref()),
         }
     }
@@ -40,7 +43,9 @@ impl Link {
             // As a script, it has its own folder on the path, and not one that a model's files may be in.
             command.arg(folder.path().join("python").join(SCRIPT));
             command.envs(["HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "HF_DATASETS_OFFLINE"].map(|name| (name, "1")));
-            command.env("HF_MODULES_CACHE", folder.path().join("modules")).env("AUDIT_BINARY", std::env::current_exe()?);
+            command
+                .env("HF_MODULES_CACHE", folder.path().join("modules"))
+                .env("AUDIT_BINARY", std::env::current_exe()?);
             let child = command.stdin(OwnedFd::from(theirs)).stdout(output.try_clone()?).stderr(output).spawn()?;
             Ok::<_, std::io::Error>((child, own))
         };

@@ -39,7 +39,9 @@ impl Task<'_> {
             let path = file.path.display();
             return Err(format!("{path}: the step cannot be replayed without all of it; capture again"));
         } else if options.steps.get() > 1 || options.rows.is_some() {
-            return Err(format!("{label}: a captured step holds the gradients of one batch; leave out --steps and --rows"));
+            return Err(format!(
+                "{label}: a captured step holds the gradients of one batch; leave out --steps and --rows"
+            ));
         } else if options.engine != Engine::Auto {
             return Err(format!("{label}: a captured step holds no model to run, so leave out --engine"));
         }

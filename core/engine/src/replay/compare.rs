@@ -52,8 +52,13 @@ impl Task<'_> {
         }
         let is_new_adapter = answer.get("is_new_adapter").as_bool() == Some(true);
         let after = parting.after.map(|it| format!("{} of {}", it.what, it.site));
-        let in_first_pass = parting.at.map(|(at, difference)| {
-            Parted { phase: at.phase(), site: at.site, what: at.what, step: 0, difference: Number(difference), after }
+        let in_first_pass = parting.at.map(|(at, difference)| Parted {
+            phase: at.phase(),
+            site: at.site,
+            what: at.what,
+            step: 0,
+            difference: Number(difference),
+            after,
         });
         Ok(Comparison {
             device: pytorch.device.to_uppercase(),
@@ -67,7 +72,14 @@ impl Task<'_> {
 
 /// The first step that only one of them breaks in, or whose loss they differ on.
 fn later(native: &Run, pytorch: &Run, tolerance: f64, is_new_adapter: bool) -> Option<Parted> {
-    let parted = |site: &str, phase, step, difference| Parted { site: site.to_owned(), what: "value", phase, step, difference, after: None };
+    let parted = |site: &str, phase, step, difference| Parted {
+        site: site.to_owned(),
+        what: "value",
+        phase,
+        step,
+        difference,
+        after: None,
+    };
     let [own, theirs] = [native, pytorch].map(|run| run.first_non_finite.as_ref());
     let losses = |run: &Run| run.steps.iter().map(|step| step.loss.0).chain([run.loss_after.0]).collect::<Vec<_>>();
     let sound = [own, theirs].into_iter().flatten().map(|fault| fault.step).min().unwrap_or(usize::MAX);

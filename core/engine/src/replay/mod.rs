@@ -207,8 +207,7 @@ impl Task<'_> {
     fn run_model(&self, data: &Path, replayed: &mut Replayed) -> Result<(), String> {
         let Self { subject, options, .. } = *self;
         let has_config = subject.files().any(|file| file.name() == "config.json" || file.is_damaged());
-        let model =
-            Model::new(subject).map_err(|error| if has_config { error } else { format!("{error}. {LIVE}") })?;
+        let model = Model::new(subject).map_err(|error| if has_config { error } else { format!("{error}. {LIVE}") })?;
         let (caveats, unimplemented) = fidelity::of_configs(self.given, subject)?;
         let suggested = replayed.suggested();
         let recipe = &subject.tables.recipe;
@@ -240,7 +239,10 @@ impl Task<'_> {
         let refusal = model.unimplemented.clone().or_else(|| fidelity::refusal(&unimplemented)).or_else(|| {
             let fixed = Replay { rows: fixed_rows, ..replay };
             let refused = replay.require_implemented(&Assignments::default()).and(fixed.require_implemented(&change));
-            refused.err().filter(|it| matches!(it, Error::Config(_) | Error::Adapter(_) | Error::Setting(_))).map(explain)
+            refused
+                .err()
+                .filter(|it| matches!(it, Error::Config(_) | Error::Adapter(_) | Error::Setting(_)))
+                .map(explain)
         });
         let files = pytorch::Files { model: &model, unimplemented: &unimplemented, rows: [&rows.kept, fixed_rows] };
         match (options.engine, refusal) {
@@ -281,7 +283,9 @@ impl Task<'_> {
         replayed.caveats.extend(&baseline.caveats);
         if self.options.rows.is_some() && baseline.rows.len() < chosen {
             let (chosen, reached) = (count(chosen, "row"), baseline.rows.len());
-            baseline.notes.push(format!("--rows chose {chosen} and the run used {reached}; raise --steps for the rest"));
+            baseline
+                .notes
+                .push(format!("--rows chose {chosen} and the run used {reached}; raise --steps for the rest"));
         }
         replayed.baseline.insert(baseline).clone()
     }
@@ -292,7 +296,9 @@ impl Task<'_> {
             Error::Config(_) => model.config_path,
             Error::Weights(_) => model.weights_path,
             Error::Data(_) => data,
-            Error::Adapter(_) | Error::Refused(_) | Error::Memory(_) | Error::Exhausted | Error::Device(_) => &self.subject.label,
+            Error::Adapter(_) | Error::Refused(_) | Error::Memory(_) | Error::Exhausted | Error::Device(_) => {
+                &self.subject.label
+            }
             Error::Setting(_) | Error::Read(_) => return error.to_string(),
         };
         format!("{}: {error}", path.display())

@@ -41,8 +41,16 @@ impl<'a> Session<'a> {
         let (model, link) = (files.model, Link::start(task.options.python.as_deref())?);
         let mut session = Self { task, model, link, tensors: HashMap::new(), versions: String::new() };
         let weights = session.describe(&model.subject.weights);
-        let adapter = model.subject.adapter.as_ref().map(|it| json!({"config": Json(it.config.clone()), "weights": session.describe(&it.weights)}));
-        let keys: Vec<_> = files.unimplemented.iter().map(|it| json!([it.key, Json(it.value.clone()), fidelity::named([it])])).collect();
+        let adapter = model
+            .subject
+            .adapter
+            .as_ref()
+            .map(|it| json!({"config": Json(it.config.clone()), "weights": session.describe(&it.weights)}));
+        let keys: Vec<_> = files
+            .unimplemented
+            .iter()
+            .map(|it| json!([it.key, Json(it.value.clone()), fidelity::named([it])]))
+            .collect();
         let folder = model.config_path.parent().filter(|it| *it != Path::new("")).unwrap_or(".".as_ref());
         let is_as_saved = |weight: &Weight| {
             let file = Path::new(&task.subject.tables.files[task.subject.tables.tensors[weight.stored.id].file].path);
@@ -74,7 +82,8 @@ impl<'a> Session<'a> {
         self.task.progress.stage(&format!("{name}: in PyTorch"), 0, 1);
         let reference = request.reference.map(|_| in_float32);
         let asked = self.task.options.steps;
-        let message = json!({"settings": settings, "reference": reference, "steps": steps, "asked": asked, "sketch": more});
+        let message =
+            json!({"settings": settings, "reference": reference, "steps": steps, "asked": asked, "sketch": more});
         self.ask(&message).map_err(Error::Device)
     }
 
@@ -112,7 +121,11 @@ impl<'a> Session<'a> {
                 "is_left_out": state.is_left_out,
             })
         };
-        weights.iter().filter(|it| it.stored.dtype.is_half() || matches!(it.stored.dtype, Dtype::F32 | Dtype::F64)).map(describe).collect()
+        weights
+            .iter()
+            .filter(|it| it.stored.dtype.is_half() || matches!(it.stored.dtype, Dtype::F32 | Dtype::F64))
+            .map(describe)
+            .collect()
     }
 }
 
@@ -141,7 +154,12 @@ pub fn explain_fault(run: &mut Run, answer: &Value) -> Option<String> {
 
 impl Task<'_> {
     /// `because` is why the native engine does not run it.
-    pub(super) fn run_in_pytorch(&self, files: &Files, because: Option<&str>, replayed: &mut Replayed) -> Result<(), String> {
+    pub(super) fn run_in_pytorch(
+        &self,
+        files: &Files,
+        because: Option<&str>,
+        replayed: &mut Replayed,
+    ) -> Result<(), String> {
         let mut session = Session::open(self, files)?;
         let (versions, change, steps) = (session.versions.clone(), self.change(), self.options.steps);
         let explain = |error| match error {
@@ -149,13 +167,13 @@ impl Task<'_> {
             error => self.explain(files.model, self.data.unwrap_or(&self.subject.label), error),
         };
         let mut runner = |request: Request| session.run(request, &Message::Null);
-        let mut job = InPyTorch::from_files(&self.subject.tables.recipe, Data { rows: files.rows[0], steps }, &mut runner);
+        let mut job =
+            InPyTorch::from_files(&self.subject.tables.recipe, Data { rows: files.rows[0], steps }, &mut runner);
         let (mut baseline, answer) = job.baseline().map_err(explain)?;
         replayed.advice = explain_fault(&mut baseline, &answer);
         replayed.engine = Some(Engine::Torch);
-        let because = because.map(|why| why.split_once("replay ").map_or(why, |(_, rest)| rest)).and_then(|why| why.split([';', ',']).next());
-        let because = because.map(|why| format!(", since native replay {why}")).unwrap_or_default();
-        baseline.notes.insert(0, format!("by the PyTorch engine ({versions}){because}"));
+        let because = because.and_then(|why| why.split(';').next()).map(|why| format!("the native engine refused: {why}"));
+        baseline.notes.splice(..0, [format!("by the PyTorch engine ({versions})")].into_iter().chain(because));
         let baseline = self.take_baseline(baseline, files, replayed);
 
         if change.0.is_empty() {

@@ -87,7 +87,14 @@ impl Task<'_> {
         let tried = manifest.get("trials").items().iter().map(|it| Assignments(it.get("change").entries().to_vec()));
         for change in if asked.0.is_empty() { tried.filter(|it| !it.0.is_empty()).collect() } else { vec![asked] } {
             match job.judge(&run, change.clone()) {
-                Ok(fix) => replayed.fixes.push(fix),
+                Ok(mut fix) => {
+                    // The judge counts steps from this one, which the report calls by its number in the run.
+                    if let Some(fault) = &fix.run.first_non_finite {
+                        let when = if fault.step > 0 { " after the update" } else { "" };
+                        fix.reason = format!("not finite{when}, {}", fault.phase.name());
+                    }
+                    replayed.fixes.push(fix)
+                }
                 Err(why) => replayed.untried.push(Untried { change, reason: why.to_string() }),
             }
         }

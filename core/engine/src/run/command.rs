@@ -20,7 +20,8 @@ const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ksh"];
 pub fn run(command: &mut Command, wants_end: impl Fn() -> bool) -> io::Result<(ExitStatus, bool)> {
     // A handler would undo `nohup`, or a shell's shielding of a background job.
     let ignored = field_of("self", "SigIgn:").and_then(|mask| u64::from_str_radix(&mask, 16).ok()).unwrap_or(0);
-    let heard = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().filter(|it| ignored >> (it - 1) & 1 == 0);
+    let heard =
+        [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().filter(|it| ignored >> (it - 1) & 1 == 0);
     let mut signals = SignalsInfo::<WithOrigin>::new(heard)?;
     let mut child = command.spawn()?;
     let root = child.id() as i32;
@@ -47,7 +48,9 @@ pub fn run(command: &mut Command, wants_end: impl Fn() -> bool) -> io::Result<(E
 }
 
 fn send(process: i32, signal: i32) {
-    _ = Pid::from_raw(process).zip(Signal::from_named_raw(signal)).map(|(process, signal)| kill_process(process, signal));
+    _ = Pid::from_raw(process)
+        .zip(Signal::from_named_raw(signal))
+        .map(|(process, signal)| kill_process(process, signal));
 }
 
 /// The process and, parents first, the children of each that `goes_on`.

@@ -97,14 +97,17 @@ pub fn run(options: &RunOptions) -> Result<Ran, String> {
         });
         fs::write(root.join("run.json"), asked.to_string())?;
         let mut path = root.join("python").into_os_string();
-        path.extend(std::env::var_os("PYTHONPATH").filter(|it| !it.is_empty()).map(|it| [":".into(), it]).into_iter().flatten());
+        path.extend(
+            std::env::var_os("PYTHONPATH").filter(|it| !it.is_empty()).map(|it| [":".into(), it]).into_iter().flatten(),
+        );
         let mut command = Command::new(&options.command[0]);
         command.args(&options.command[1..]).stdout(std::io::stderr());
         command.env("PYTHONPATH", path).env("AUDIT_RUN", root).env("AUDIT_BINARY", std::env::current_exe()?);
         command::run(&mut command, || statuses(root).any(|it| it.wants_end))
     };
     let name = options.command[0].to_string_lossy();
-    let (status, was_ended) = prepare().map_err(|error| format!("cannot run {name}: {error}; check the command after --"))?;
+    let (status, was_ended) =
+        prepare().map_err(|error| format!("cannot run {name}: {error}; check the command after --"))?;
     Ok(Ran { folder, keep: options.keep.map(Path::to_owned), status, was_ended })
 }
 
@@ -115,7 +118,9 @@ fn require_free(keep: &Path) -> Result<(), String> {
         Ok(entries) => is_step(keep) || entries.flatten().all(|entry| is_step(&entry.path())),
         Err(error) => error.kind() == std::io::ErrorKind::NotFound,
     };
-    is_free.then_some(()).ok_or_else(|| format!("{}: it is neither empty nor a captured step; give --keep a new folder", keep.display()))
+    is_free
+        .then_some(())
+        .ok_or_else(|| format!("{}: it is neither empty nor a captured step; give --keep a new folder", keep.display()))
 }
 
 fn statuses(root: &Path) -> impl Iterator<Item = Status> {
@@ -177,12 +182,18 @@ impl Ran {
                 format!("the command failed with code {code} after {updates}, and no NaN was the cause; see its output")
             }
             (_, Some(signal)) if !self.was_ended => format!("signal {signal} ended the command after {updates}"),
-            _ if self.was_ended && let Some(said) = note("kept").filter(|_| watched.faults > 0) => {
+            _ if self.was_ended
+                && let Some(said) = note("kept").filter(|_| watched.faults > 0) =>
+            {
                 format!("the command was ended because {said} No rule that is turned on explains it")
             }
             _ if watched.updates > 0 && has_steps => return None,
-            _ if watched.updates > 0 => "its first step could not be written, so no rule ran; free some space, or set TMPDIR".to_owned(),
-            _ if let Some(why) = note("cannot-watch") => format!("no update was seen: {why}; it takes Python 3.10 and PyTorch 2.4"),
+            _ if watched.updates > 0 => {
+                "its first step could not be written, so no rule ran; free some space, or set TMPDIR".to_owned()
+            }
+            _ if let Some(why) = note("cannot-watch") => {
+                format!("no update was seen: {why}; it takes Python 3.10 and PyTorch 2.4")
+            }
             _ if note("saw-torch").is_some() => {
                 "no update was seen: the command ended before any torch.optim.Optimizer took a step. If it trains on \
                  another machine or in a container, put `audit run --` there"
@@ -191,7 +202,11 @@ impl Ran {
             _ => format!(
                 "no update was seen: {}. A script that sets PYTHONPATH has to keep it, as in PYTHONPATH=src:$PYTHONPATH, \
                  and python -E and -I ignore it. Under srun or docker, put `audit run --` inside",
-                if note("saw-python").is_some() { "no Python that was watched imported torch" } else { "no Python was watched" }
+                if note("saw-python").is_some() {
+                    "no Python that was watched imported torch"
+                } else {
+                    "no Python was watched"
+                }
             ),
         })
     }

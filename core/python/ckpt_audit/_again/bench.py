@@ -130,6 +130,10 @@ class Bench:
         # The step may work on it in place, which a leaf that requires grad forbids.
         return tensor.detach().requires_grad_(tensor.requires_grad).to(self._data_dtype(tensor.dtype), copy=True)
 
+    def recast(self, tensor: Tensor) -> Tensor:
+        """For a module's input, which the loop may have cast to the dtype that the model had."""
+        return tensor if isinstance(tensor, nn.Parameter) else tensor.to(self._data_dtype(tensor.dtype))
+
     def in_live_terms(self, found: Pass) -> Pass:
         """A pass that was recorded on this bench, with the live weights in place of their stand-ins."""
         live = {id(stand_in): weight for weight, stand_in in self._live}
@@ -194,6 +198,9 @@ class Bench:
         for name, buffer in module._buffers.items():
             if buffer is not None and is_plain(buffer) and size_of(buffer) <= tape.MOST_BYTES:
                 copied = buffer.detach().to(self._dtype_for(buffer, module), copy=True)
+                # The step that broke has written to these, and while training nothing reads them.
+                if module.training and name in ("running_mean", "running_var"):
+                    copied.nan_to_num_(1.0, 1.0, 1.0)
                 module._buffers[name] = self._made.setdefault(id(buffer), copied)
         # A 4-bit layer has a dtype of its own to compute in.
         if isinstance(dtype := vars(module).get("compute_dtype"), torch.dtype):

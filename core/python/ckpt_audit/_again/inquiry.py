@@ -180,7 +180,8 @@ class Inquiry:
 
     def try_fixes(self, fix: Sequence[str] | None = None) -> None:
         """With `fix`, which may be empty, the step as it is counts as a result even if it is finite."""
-        findings, trials = self._findings, []
+        findings = self._findings
+        trials: list[dict[str, Any]] = []
         if not self._can_run or self.found is not None and self.found.origin.result is None:
             return
         is_partly_known = any(it.has_gap for it in self._passes) or not self._has_raised and not self._passes[0].roots

@@ -46,6 +46,7 @@ class Found:
             "module": None if module is None else bench.cast.names.get(module),
             "class": None if module is None else type(module).__name__,
             "is_outside": module is not None and all(module is not it for it in bench.cast.subject.outer.modules()),
+            "is_most": module is not None and _is_most_of(bench.cast.subject.model, module),
             "has_no_grad": site.entry is not None and not site.entry.is_grad_enabled,
             "source": line and str(line),
             "code": line and line.code,
@@ -77,7 +78,7 @@ def forward(bench: Bench, found: Pass, choice: Choice | None = None, tracker: Tr
         if tracker is not None:
             tracker.entry = entry
 
-    return program.run(found, bench.stand_in, choice, note, bench.around_entry)
+    return program.run(found, bench, choice, note)
 
 
 def backward(bench: Bench, ran: Ran, factor: float, trace: Trace | None = None) -> None:
@@ -140,6 +141,12 @@ def locate(
         elif not all_finite(gradients) and (origin := tracker.origin_of(gradients)) is not None:
             return _found(origin, at, "gradients", bench, found)
     return harmless
+
+
+def _is_most_of(model: nn.Module, module: nn.Module) -> bool:
+    own = {id(it) for it in module.parameters()}
+    sizes = [(id(it) in own, it.numel()) for it in model.parameters()]
+    return 2 * sum(size for is_own, size in sizes if is_own) > sum(size for _, size in sizes)
 
 
 def _total(gradients: list[Tensor]) -> float:

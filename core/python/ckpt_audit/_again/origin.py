@@ -190,7 +190,9 @@ class Tracker(TorchDispatchMode):
             keys = ((at, node._sequence_nr() - back) for back in range(3) for at in (self._thread, thread))
             forward = next(filter(None, map(self._sites.get, keys)), Site(Place(), None, None, op))
             # A backward function of the user's own has lines and operations of its own.
-            return forward if place.line is None else Site(place.within(forward.place), forward.module, forward.entry, op)
+            return (
+                forward if place.line is None else Site(place.within(forward.place), forward.module, forward.entry, op)
+            )
         place = place.within(self.entry.place) if self.entry else place
         site = Site(place, self._running[-1] if self._running else None, self.entry, op, _describe(operands or [], ()))
         self._sites.setdefault((thread, torch._C._autograd._get_sequence_nr() - 1), site)

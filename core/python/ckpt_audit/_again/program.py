@@ -6,10 +6,11 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import _hooks
 from .._batch import Batch, name_arguments
@@ -41,14 +42,14 @@ class Ran:
         return [root for root, _ in self.roots if root.numel() == 1]
 
 
-def run(
-    found: Pass,
-    stand_in: Callable[[Tensor], Tensor],
-    choice: Choice | None = None,
-    on_entry: Callable[[Entry], None] = lambda entry: None,
-    around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
-) -> Ran:
-    """Runs the forward part. `stand_in` gives what to use for each tensor that came from outside the tape."""
+class Stage(Protocol):
+    def stand_in(self, tensor: Tensor) -> Tensor: ...
+    def recast(self, tensor: Tensor) -> Tensor: ...
+    def around_entry(self) -> contextlib.AbstractContextManager[None]: ...
+
+
+def run(found: Pass, stage: Stage, choice: Choice | None, on_entry: Callable[[Entry], None]) -> Ran:
+    """Runs the forward part."""
     results: dict[Entry, dict[str, Tensor]] = {}
     given: dict[int, Tensor] = {}
     size, sides = row_count(found), max((entry.sides for entry in found.entries), default=1)
@@ -61,9 +62,11 @@ def run(
         if isinstance(value, Slot):
             return results[value.entry][value.name]
         if id(value) not in given:
-            tensor = stand_in(value)
-            is_data = not isinstance(tensor, nn.Parameter) and tensor.shape[:1] == (size * sides,)
-            given[id(value)] = tensor[index] if index is not None and is_data else tensor
+            # These copies are no operations of the step.
+            with _disable_current_modes():
+                tensor = stage.stand_in(value)
+                is_data = not isinstance(tensor, nn.Parameter) and tensor.shape[:1] == (size * sides,)
+                given[id(value)] = tensor[index] if index is not None and is_data else tensor
         return given[id(value)]
 
     last_use = {parent: entry for entry in found.entries for parent in entry.parents}
@@ -74,7 +77,8 @@ def run(
         if entry.arguments is None:
             raise RuntimeError("its inputs were too large to keep")
         args, kwargs = mapped(entry.arguments, resolve, (Tensor, Slot))
-        with _as_it_was(entry) as function, around():
+        args, kwargs = mapped((args, kwargs), stage.recast) if entry.is_call else (args, kwargs)
+        with _as_it_was(entry) as function, stage.around_entry():
             made = results[entry] = entry.results(function(*args, **kwargs), args)
         if entry.is_call and (found.has_gap or not found.roots):
             loose += [it for it in made.values() if it.grad_fn is not None and it.is_floating_point()]

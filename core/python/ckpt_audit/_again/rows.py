@@ -27,16 +27,16 @@ class Search:
         found: list[int] = []
         rest = list(range(self._size))
         while rest and self._fails(rest):
-            found += self._narrow(rest)
+            found += self._narrow(rest, rest)
             rest = [row for row in rest if row not in found]
         is_exhausted = len(self._known) >= _MOST_RUNS
         return sorted(found) if not is_exhausted or len(found) * 4 < self._size else []
 
-    def _narrow(self, rows: list[int]) -> list[int]:
+    def _narrow(self, rows: list[int], among: list[int]) -> list[int]:
         halves = [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
         failing = [half for half in halves if len(rows) > 1 and self._fails(half)]
         if failing:
-            return [row for half in failing for row in self._narrow(half) if len(self._known) < _MOST_RUNS] or failing[
+            return [row for half in failing for row in self._narrow(half, among) if len(self._known) < _MOST_RUNS] or failing[
                 0
             ]
         # It takes several together, as two equal rows make a distance of 0.
@@ -48,7 +48,9 @@ class Search:
             if width == 1:
                 break
             width //= 2
-        return rows
+        # Some may be there only because any other row would do, as beside a short one that is padded.
+        needed = [row for row in rows if len(rows) > 1 and not self._fails([it for it in among if it != row])]
+        return needed or rows
 
     def _fails(self, rows: Sequence[int]) -> bool:
         key = tuple(rows)

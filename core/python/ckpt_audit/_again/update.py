@@ -56,7 +56,8 @@ def twins_for(
     any_decays = any(group.get("weight_decay") for group in groups)
     twins, left = [], dict(stepped)
     for optimizer in subject.optimizers:
-        own, state = [], {}
+        own: list[dict[str, Any]] = []
+        state: dict[Tensor, dict[str, Any]] = {}
         for group in optimizer.param_groups:
             # A wrapper and the optimizer inside it list the same weights.
             members = {live: left.pop(live) for live in group["params"] if live in left}

@@ -96,7 +96,7 @@ def _class_of(config: Any, opened: Message, settings: Mapping[str, Any]) -> Any:
     own = getattr(config, "auto_map", {}) if opened["trusts_remote_code"] else {}
     if (place := next((own[name] for name in (*names, "AutoModel") if name in own), None)) is not None:
         return transformers.dynamic_module_utils.get_class_from_dynamic_module(place, opened["folder"])
-    named = getattr(transformers, str((config.architectures or [""])[0]), None)
+    named: Any = getattr(transformers, str((config.architectures or [""])[0]), None)
     is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
     if is_model and not is_classifier and any(word in named.__name__ for word in ("For", "LMHead")):
         return named

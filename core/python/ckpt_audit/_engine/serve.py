@@ -131,7 +131,8 @@ class Engine:
         bench = built.bench(is_reference)
         if unknown := bench.unmatched():
             raise Refusal(f"no module or class of the model is called {unknown[0]}")
-        trial, steps, numbers = Trial(bench), [], {}
+        trial, steps = Trial(bench), []
+        numbers: dict[int, list[int]] = {}
         for rows in request["steps"]:
             made, passes = built.loss.of_step(rows)
             steps.append(Step(passes, last_alone=made[-1].as_pass()))

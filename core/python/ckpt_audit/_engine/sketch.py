@@ -25,7 +25,9 @@ def sketch_pass(bench: Bench, batch: MicroBatch, how: Message, is_new_adapter: b
     def take(site: str, what: str, tensor: Tensor | None) -> None:
         # Checkpointing runs a module twice.
         if tensor is not None and tensor.ndim in (2, 3) and tensor.shape[:-1].numel() == len(attended):
-            sketches.setdefault(f"{site} {what}", _sketch(tensor.detach().flatten(0, -2), attended, how))
+            sketches.setdefault(
+                f"{site} {what} {tensor.shape[-1]}", _sketch(tensor.detach().flatten(0, -2), attended, how)
+            )
 
     def look(site: str, is_linear: bool, _: nn.Module, args: tuple[Any, ...], returned: object) -> None:
         output = next((it for _, it in tensors_in(returned)), None)
@@ -45,7 +47,7 @@ def sketch_pass(bench: Bench, batch: MicroBatch, how: Message, is_new_adapter: b
         backward(bench, forward(bench, batch.as_pass()), 1.0)
         for name, weight in bench.weights.items():
             if weight.grad is not None and weight.ndim == 2 and not (is_new_adapter and "lora_" in name):
-                sketches[f"{plain_name(name)} weight gradient"] = _sketch(weight.grad, None, how)
+                sketches[f"{plain_name(name)} weight gradient {weight.shape[1]}"] = _sketch(weight.grad, None, how)
     return sketches
 
 

@@ -39,7 +39,7 @@ class Seen:
     """What the gradients are still multiplied by when a fused optimizer gets them."""
     max_grad_norm: float | None = None
     grad_norm: Tensor | None = None
-    cleared: dict[int, tuple[weakref.ref[Tensor], int]] = field(default_factory=dict)
+    cleared: list[tuple[weakref.ref[Tensor], int]] = field(default_factory=list)
     """The gradients that `grad_norm` covers, each with its version after clipping."""
     stepped: list[Optimizer] = field(default_factory=list)
     _size: int = 0
@@ -53,8 +53,8 @@ class Seen:
             self._size -= self.passes.popleft().size
 
     def norm_covers(self, gradients: list[Tensor]) -> bool:
-        known = ((self.cleared.get(id(it)), it) for it in gradients)
-        return self.grad_norm is not None and all(at and at[0]() is it and at[1] == it._version for at, it in known)
+        versions = {id(gradient()): version for gradient, version in self.cleared}
+        return self.grad_norm is not None and all(versions.get(id(it)) == it._version for it in gradients)
 
 
 class Observer:
@@ -129,7 +129,7 @@ class Observer:
             # A second call sees what the first has clipped.
             if seen.grad_norm is None and norm is not None and is_plain(norm):
                 seen.grad_norm = norm.detach()
-                seen.cleared = {id(it): (weakref.ref(it), it._version) for it in gradients}
+                seen.cleared = [(weakref.ref(it), it._version) for it in gradients]
 
     def begin_update(self, optimizer: Optimizer, may_skip: bool) -> bool:
         if optimizer in self.seen.stepped:
@@ -147,7 +147,8 @@ class Observer:
         if len(self.seen.stepped) == 1:
             RECORDER.starts_early = any(it.has_gap or it.entries and not it.entries[0].is_call for it in passes)
             RECORDER.tape.next_step()
-            RECORDER.end_pass()
+            with RECORDER.suspended():
+                RECORDER.end_pass()
             UNDER_WAY.clear()
         if len(self.seen.stepped) == len(self.subject.optimizers):
             self.seen = Seen()

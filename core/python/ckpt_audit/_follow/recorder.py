@@ -25,7 +25,7 @@ from .. import _hooks, _lines
 from .._batch import name_arguments
 from .._credentials import describe
 from .._tensors import all_finite, is_plain, size_of, tensors_in
-from .tape import Entry, Tape
+from .tape import Entry, Pass, Tape
 
 _RANDOM = re.compile("rand|dropout|bernoulli|normal_?$|uniform|multinomial|gumbel|poisson|exponential|attention|rrelu")
 _IN_PLACE = re.compile(r"[^_]_$|^__(setitem|set|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|matmul))__$")
@@ -45,8 +45,7 @@ class Recorder:
         self.on_call: Callable[[], None] = lambda: None
         self.on_compiled: Callable[[], None] = lambda: None
         self._is_on = self._has_begun = False
-        self._depth = 0
-        self._thread = 0
+        self._depth = self._thread = self._first_node = 0
         self._mode = _Mode(self)
         self._open: tuple[object, Entry | None] | None = None
         os.register_at_fork(after_in_child=self.stop)
@@ -98,18 +97,25 @@ class Recorder:
             self._settle()
 
     def suspend(self) -> None:
-        self._depth += 1
-        if self._depth == 1:
-            self._settle()
+        """Another thread, such as one that fetches batches, is not recorded in any case."""
+        if self._thread == threading.get_ident():
+            self._depth += 1
+            self._settle() if self._depth == 1 else None
 
     def resume(self) -> None:
-        self._depth = max(0, self._depth - 1)
-        if not self._depth:
-            self._settle()
+        if self._thread == threading.get_ident():
+            self._depth = max(0, self._depth - 1)
+            self._settle() if not self._depth else None
+
+    def last_pass(self) -> Pass | None:
+        """What raised or, if nothing did, what has been run since the last backward pass."""
+        return Pass.ending_in([self.failure[0]]) if self.failure else self.tape.loose_end()
 
     def end_pass(self) -> None:
         """A backward pass begins. The thread that runs those is the one to follow."""
-        self._has_begun, self.failure, self._thread = False, None, threading.get_ident()
+        self._has_begun, self.failure = False, None
+        if self._thread != threading.get_ident():
+            self._thread, self._depth, self._open = threading.get_ident(), 1, None
         # KeyboardInterrupt passes by the hook that ends a module's call.
         if self._open is not None and isinstance(module := self._open[0], nn.Module) and not _is_running(module):
             self._unhook(module)
@@ -133,15 +139,19 @@ class Recorder:
         """Told as the wrapper of a compiled function turns the compiler on, and again as it turns it off."""
         if self._open is not None and self._open[0] is frame:
             entry, self._open, known = self._open[1], None, frame.f_locals
-            if known.get("call_succeeded") is False:
+            if "result" in known:
+                self._end(entry, known["result"], ())
+            elif sys.exc_info()[1] is not None:
                 self._fail(entry, sys.exc_info()[1])
-            else:
-                self._end(entry, known.get("result"), ())
+            elif entry is not None:
+                # Older versions of the wrapper return it at once.
+                self.tape.end_unseen(entry, range(self._first_node, torch._C._autograd._get_sequence_nr()))
             self.resume()
         elif "cleanups" in frame.f_code.co_varnames:
             self.on_compiled()
             if self.is_outside and "cleanups" in (known := frame.f_locals):
                 self.suspend()
+                self._first_node = torch._C._autograd._get_sequence_nr()
                 self._open = frame, self._begin(Entry(known["fn"]), known["args"], known["kwargs"])
 
     def _settle(self) -> None:
@@ -170,7 +180,9 @@ class Recorder:
             module._forward_hooks_always_called[_LEAVE] = True
 
     def _leave(self, module: nn.Module, args: tuple[Any, ...], returned: object) -> None:
-        if torch.compiler.is_compiling() or self._open is None or _is_running(module, times=2):
+        if torch.compiler.is_compiling() or self._open is None or self._thread != threading.get_ident():
+            return
+        if _is_running(module, times=2):
             return
         entry, error = self._open[1], sys.exc_info()[1]
         # Only the handler in `_call_impl` calls this from there.
@@ -199,7 +211,7 @@ class Recorder:
         # An argument that cannot be kept must not end a healthy run. Its results will show as a gap.
         with contextlib.suppress(Exception):
             self.tape.begin(entry, args, kwargs, is_random=True)
-            if len(self.tape.devices) > 1:
+            if self.tape.has_accelerator:
                 entry.on_host = _ids_on_host(entry, args, kwargs)
             return entry
         return None
@@ -225,7 +237,7 @@ class Recorder:
                     with contextlib.suppress(Exception):
                         tape.end(self._operation(function, args, kwargs, False, False), returned, args)
                 return returned
-            changes_first = bool(args) and isinstance(args[0], Tensor) and (changes_first or kwargs.get("inplace"))
+            changes_first = bool(args and isinstance(args[0], Tensor) and (changes_first or kwargs.get("inplace")))
             entry = None
             with contextlib.suppress(Exception):
                 if is_shared or "out" in kwargs:

@@ -40,6 +40,7 @@ class Entry:
     """`None` once they have been let go."""
     is_call: bool = True
     changes_first: bool = False
+    is_unseen: bool = False
     place: Place = Place()
     is_grad_enabled: bool = True
     autocasts: dict[str, torch.dtype] = field(default_factory=dict)
@@ -70,6 +71,10 @@ class Entry:
         if self.changes_first:
             base = args[0]._base
             return found | {"changed": args[0]} | ({} if base is None else {"base": base})
+        if self.is_unseen:
+            shaped = [(name_by_shape(it), it) for it in found.values() if it.requires_grad]
+            # Two of one shape cannot be told apart.
+            return {name: it for name, it in shaped if [other for other, _ in shaped].count(name) == 1}
         # A module may return a distribution, or another object of its own.
         if self.is_call and not isinstance(returned, Tensor):
             holders = returned if isinstance(returned, (tuple, list)) else [returned]
@@ -123,9 +128,14 @@ class Tape:
         self._slots: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
         self._idle: deque[Entry] = deque()
         self._idle_bytes = self._idle_calls = 0
+        self._unseen: deque[tuple[range, Entry]] = deque(maxlen=_MOST_IDLE_CALLS)
         self._let_go = -1
         self._serials = itertools.count()
         self._step = 0
+
+    @property
+    def has_accelerator(self) -> bool:
+        return len(self.devices) > 1
 
     def begin(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], is_random: bool) -> Entry:
         """Takes its arguments, and the state that it runs in."""
@@ -160,6 +170,12 @@ class Tape:
             self._idle_calls += entry.is_call
             entry.oldest = min(entry.oldest, entry.serial)
 
+    def end_unseen(self, entry: Entry, nodes: range) -> None:
+        """For a call whose results are not shown. They are known later by the numbers of their autograd nodes."""
+        entry.is_unseen = True
+        self.end(entry, None, ())
+        self._unseen.append((nodes, entry))
+
     def name(self, tensor: Tensor, slot: Slot) -> None:
         key, slots = id(tensor), self._slots
         slots[key] = weakref.ref(tensor, lambda _: slots.pop(key, None)), slot
@@ -169,12 +185,20 @@ class Tape:
 
     def slot_of(self, tensor: Tensor) -> Slot | None:
         known = self._slots.get(id(tensor))
-        if known is None or known[0]() is not tensor:
-            return None
+        if known is None or id(known[0]()) != id(tensor):
+            return self._among_unseen(tensor) if self._unseen and tensor.grad_fn is not None else None
         entry = known[1].entry
         # A generator's output may serve its own step after the critic's. Anything older came from other weights.
         is_recent = entry.step == self._step or entry.step == self._step - 1 and tensor.requires_grad
         return known[1] if is_recent and entry.oldest > self._let_go and entry.chain < _LONGEST_CHAIN else None
+
+    def _among_unseen(self, tensor: Tensor) -> Slot | None:
+        for nodes, entry in self._unseen:
+            if tensor.grad_fn._sequence_nr() in nodes and entry.arguments is not None:
+                entry.has_gradient = True
+                self.pin(entry)
+                return Slot(entry, name_by_shape(tensor))
+        return None
 
     def pin(self, entry: Entry) -> None:
         for ancestor in _ancestors([entry], lambda it: not it.is_pinned):
@@ -204,6 +228,7 @@ class Tape:
 
     def next_step(self) -> None:
         self._step += 1
+        self._unseen.clear()
         self.latest.clear()
         self.latest_scalar = None
         while self._idle:
@@ -244,6 +269,10 @@ class Tape:
         self._lose(entry.serial, None)
         if not entry.is_pinned:
             entry.arguments, entry.parents, entry.on_host = None, [], {}
+
+
+def name_by_shape(tensor: Tensor) -> str:
+    return f"result of {tensor.ndim} dimensions ending in {list(tensor.shape[1:])}"
 
 
 def _ancestors(last: Iterable[Entry], is_wanted: Callable[[Entry], bool]) -> set[Entry]:

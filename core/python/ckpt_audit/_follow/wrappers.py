@@ -213,7 +213,7 @@ def _generate(original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
 
     def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
         with Patches() as patches:
-            if len(RECORDER.tape.devices) > 1:
+            if RECORDER.tape.has_accelerator:
                 patches.wrap(torch, "multinomial", sample)
             return original(model, *args, **kwargs)
 

@@ -42,6 +42,10 @@ def loss_scale(engine: Any) -> Tensor | None:
     return torch.tensor(float(scale), device="cpu")
 
 
+def least_scale(engine: Any) -> float:
+    return float(getattr(getattr(engine.optimizer, "loss_scaler", None), "min_scale", 1))
+
+
 def groups(engine: Any) -> list[dict[str, Any]]:
     """The optimizer's groups with the model's own parameters, in place of the flat ones that it steps."""
     options, known = inner_optimizer(engine).param_groups, vars(engine.optimizer)

@@ -58,7 +58,7 @@ def _of_dtensor(subject: Subject, parameter: Tensor, at: list[tuple[nn.Module, s
 
 
 def _dtypes_of_fsdp_2(subject: Subject) -> dict[nn.Module, torch.dtype | None]:
-    dtypes = {}
+    dtypes: dict[nn.Module, torch.dtype | None] = {}
     # An inner unit comes later, and has the last word.
     for unit in subject.outer.modules():
         if hasattr(type(unit), "_get_fsdp_state"):
@@ -104,7 +104,9 @@ def _of_deepspeed(subject: Subject, parameter: Any, at: list[tuple[nn.Module, st
     library = sys.modules["deepspeed"]
     own = deepspeed.inner_optimizer(subject.engine).state
     is_split = hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping")
-    state = next(iter(own.values()), {}) if is_split and parameter.requires_grad else own.get(parameter, {})
+    state: dict[str, Any] = (
+        next(iter(own.values()), {}) if is_split and parameter.requires_grad else own.get(parameter, {})
+    )
 
     def gather() -> Tensor:
         if not hasattr(parameter, "ds_id"):

@@ -86,7 +86,8 @@ class Whole:
         return True
 
     def _plain(self, groups: list[dict[str, Any]]) -> Subject:
-        subject, made = self._subject, {}
+        subject = self._subject
+        made: dict[Tensor, list[Tensor]] = {}
         for part, parameter in zip(self._parts, self._made, strict=True):
             made.setdefault(part.held, []).append(parameter)
         plain = copy.copy(subject)

@@ -18,18 +18,21 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._check import Auditor
+from .._folder import MANIFEST, remove_steps
 from .._follow import wrappers
 from .._follow.observer import OBSERVERS, Seen
 from .._follow.recorder import RECORDER
 from .._follow.tape import Pass
 from .._keeper import Keeper
+from .._patches import Patches
 from .._ranks import deepspeed
 from .._report import AuditFailed
-from .._subject import Subject, own_folder, ranks
+from .._subject import Subject, ranks
 from .._watch import Watch
 from .discovery import model_of
 
@@ -44,7 +47,10 @@ def start() -> None:
     wrappers.STATE.newcomers = wrappers.Newcomers(run.on_pass, run.on_clip, run.on_step)
     wrappers.install(starts_early=False)
     wrappers.STATE.patches.wrap(Optimizer, "__init__", run.on_optimizer)
+    Patches().wrap(sys, "excepthook", run.on_uncaught)
     register_optimizer_step_pre_hook(torch._disable_dynamo(lambda optimizer, *_: run.on_step(optimizer)))
+    # By the time that a model is built, its library has been imported.
+    register_module_module_registration_hook(lambda *_: wrappers.wrap_what_is_loaded())
     atexit.register(run.on_exit, os.getpid())
 
 
@@ -82,18 +88,19 @@ class Run:
                 self._watch(stepper)
         self._passes, self._clips = Seen(), []
 
+    def on_uncaught(self, original: Callable[..., None], *args: Any) -> None:
+        # torchrun answers the signal that ends the command with a traceback.
+        if not (self.folder / "ending").exists():
+            original(*args)
+
     def on_exit(self, process: int) -> None:
+        """For a command that ends before its first update."""
         if process != os.getpid():
             return
-        with RECORDER.suspended():
-            if not self._watches() and (RECORDER.failure or RECORDER.tape.latest or self._passes.passes):
-                with contextlib.suppress(Exception):
-                    self._watch(None)
-            for watch in self._watches():
-                watch.on_error(getattr(sys, "last_value", None))
-                watch.is_ending = True
-                with contextlib.suppress(RuntimeError):
-                    watch.close()
+        is_watched = any(isinstance(it, Automatic) for it in OBSERVERS)
+        if not is_watched and (RECORDER.failure or RECORDER.tape.latest or self._passes.passes):
+            with RECORDER.suspended(), contextlib.suppress(Exception):
+                self._watch(None).on_exit()
 
     def tell(self, **news: Any) -> None:
         self.status |= news
@@ -105,9 +112,11 @@ class Run:
 
     def end(self) -> NoReturn:
         """Waits for the binary to end the whole command. If this process exited, a script would go on."""
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
+        (self.folder / "ending").touch()
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+            # A progress bar has not ended its line.
+            print(file=sys.stderr, flush=True)
         # A trainer's own handler would save a checkpoint, or carry on.
         with contextlib.suppress(ValueError):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -116,16 +125,13 @@ class Run:
         time.sleep(_SECONDS_TO_BE_ENDED)
         os._exit(1)
 
-    def _watches(self) -> list[Automatic]:
-        return [it for it in OBSERVERS if isinstance(it, Automatic)]
-
-    def _watch(self, stepper: Any) -> None:
+    def _watch(self, stepper: Any) -> Automatic:
         if deepspeed.is_engine(stepper):
             subject = Subject(stepper, stepper.optimizer)
         else:
             made = [it for known in self._optimizers if (it := known()) is not None and it not in self._watched]
             optimizers = list(dict.fromkeys(filter(None, [stepper, *made])))
-            last = Pass.ending_in([RECORDER.failure[0]]) if RECORDER.failure else Pass([])
+            last = RECORDER.last_pass() or Pass([])
             called = filter(None, (entry.module and entry.module() for entry in last.entries))
             subject = Subject(model_of(optimizers, called), optimizers)
         self._watched.update(filter(None, [stepper, *subject.optimizers]))
@@ -137,30 +143,32 @@ class Run:
         watch.seen.backward_passes += passes.backward_passes - len(passes.passes)
         for clip in self._clips:
             watch.note_clip(*clip)
+        return watch
 
 
 class Automatic(Watch):
     def __init__(self, run: Run, subject: Subject) -> None:
         asked = run.asked
-        self.is_ending = False
-        self._run, self._updates, self._places = run, dict.fromkeys(map(id, subject.optimizers), 0), {}
-        self._before = dict(run.status)
-        keeper = Keeper(subject, Auditor(asked["flags"], asked["folder"]))
-        super().__init__(subject, own_folder(asked["keep"]), asked["on_fault"], keeper, gate="all")
+        self._run, self._before = run, dict(run.status)
+        self._counts = dict.fromkeys(map(id, subject.optimizers), 0)
+        self._places: dict[str, Path] = {}
+        (rank, size), self._keep = ranks(), Path(asked["keep"])
+        path = self._keep / f"rank-{rank}" if size > 1 else self._keep
+        super().__init__(
+            subject, path, asked["on_fault"], Keeper(subject, Auditor(asked["flags"], asked["folder"])), "all"
+        )
 
     def before_update(self, optimizer: Optimizer, may_skip: bool) -> bool:
         # Another optimizer that never steps must not keep the run going.
-        if self._updates[id(optimizer)] == self._run.asked["steps"]:
+        if self._counts[id(optimizer)] == self._run.asked["steps"]:
             self._end()
         return super().before_update(optimizer, may_skip)
 
     def after_update(self, optimizer: Optimizer) -> None:
-        faults = self.faults
         super().after_update(optimizer)
-        is_left_out = not self._will_update and self.on_fault == "skip" and faults > self._run.status["faults"]
-        self._updates[id(optimizer)] += self._will_update or is_left_out
-        self._tell()
-        if all(updates == self._run.asked["steps"] for updates in self._updates.values()):
+        self._counts[id(optimizer)] += self._fate != "overflowed"
+        self._tell_counts()
+        if all(updates == self._run.asked["steps"] for updates in self._counts.values()):
             self._end()
 
     def _end(self) -> NoReturn:
@@ -168,27 +176,29 @@ class Automatic(Watch):
         self._team.those_here().exchange()
         self._run.end()
 
-    def _tell(self, **news: Any) -> None:
-        own = {"updates": max(self._updates.values(), default=0), "faults": self.faults, "harmless": self.harmless}
-        self._run.tell(**{key: self._before[key] + count for key, count in own.items()}, **news)
+    def _tell_counts(self) -> None:
+        own = {"updates": max(self._counts.values(), default=0), "faults": self.faults, "harmless": self.harmless}
+        self._run.tell(**{key: self._before[key] + count for key, count in own.items()})
 
     def _is_last(self, optimizer: Optimizer) -> bool:
-        return self._updates[id(optimizer)] + 1 == self._run.asked["steps"] or super()._is_last(optimizer)
+        return self._counts[id(optimizer)] + 1 == self._run.asked["steps"] or super()._is_last(optimizer)
 
-    def _tell_of_error(self, kept: AuditFailed) -> None:
-        self._tell_of_kept(kept)
-
-    def _tell_of_fault(self, kept: AuditFailed, must_stop: bool) -> None:
-        self._tell_of_kept(kept)
-        if ranks()[0] == 0 or kept.path == self.path:
-            print(f"\naudit: {str(kept).splitlines()[0]}", file=sys.stderr)
-        if must_stop and not self.is_ending:
+    def _tell(self, kept: AuditFailed, must_stop: bool, goes_on: bool) -> None:
+        said = str(kept).splitlines()[0]
+        (self._run.folder / ("kept" if kept.path else "not-kept")).write_text(said)
+        self._tell_counts()
+        if kept.path in (self.path, None):
+            print(f"\naudit: {said}", file=sys.stderr)
+        if must_stop:
             self._run.end()
 
-    def _tell_of_kept(self, kept: AuditFailed) -> None:
-        # The binary takes the message for an error only if there is no step to show.
-        (self._run.folder / ("kept" if kept.path else "not-kept")).write_text(str(kept).splitlines()[0])
-        self._tell()
+    def _place(self) -> Path:
+        # A step that an earlier run kept with another number of ranks would be in the way, or be taken for this one's.
+        rank, size = ranks()
+        earlier = len(list(self._keep.glob("rank-*"))) or (self._keep / MANIFEST).exists()
+        if rank == 0 and earlier and earlier != size and not (self._run.folder / "kept").exists():
+            remove_steps(self._keep)
+        return self.path
 
     @contextlib.contextmanager
     def _passing_place(self, name: str) -> Iterator[Path]:

@@ -31,7 +31,8 @@ pub trait Job {
 
     /// The changes that fit a failure.
     fn candidates(&self, setup: &Setup, fault: &Fault) -> Candidates {
-        let by_memory = if fault.phase == Phase::Loss { for_loss(&setup.settings) } else { for_precision(setup, fault) };
+        let by_memory =
+            if fault.phase == Phase::Loss { for_loss(&setup.settings) } else { for_precision(setup, fault) };
         Candidates { by_memory, last: None }
     }
 

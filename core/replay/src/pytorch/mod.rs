@@ -72,6 +72,8 @@ pub struct InPyTorch<'a> {
     observed: Value,
     sizes: Value,
     origin: Value,
+    /// The greatest of the baseline.
+    gradient_norm: f64,
 }
 
 #[doc(hidden)]
@@ -84,7 +86,7 @@ impl<'a> InPyTorch<'a> {
     /// A live step, of which `about` has the `recipe`, `sizes` and `origin` of a captured step's manifest.
     pub fn live(recipe: &'a Recipe, about: &Value, runner: Runner<'a>) -> Self {
         let [observed, sizes, origin] = ["recipe", "sizes", "origin"].map(|key| about.get(key).clone());
-        Self { recipe, data: None, runner, observed, sizes, origin }
+        Self { recipe, data: None, runner, observed, sizes, origin, gradient_norm: 0.0 }
     }
 
     /// A model that Python has opened from its files.
@@ -96,6 +98,8 @@ impl<'a> InPyTorch<'a> {
     pub fn baseline(&mut self) -> Result<(Run, Value)> {
         let plan = self.plan(&Assignments::default())?;
         let answer = self.ask(&plan, None, &[])?;
+        let norms = answer.get("steps").items().iter().filter_map(|step| figure(step.get("grad_norm")));
+        self.gradient_norm = norms.fold(0.0, f64::max);
         if self.data.is_some() {
             [self.observed, self.sizes] = ["recipe", "sizes"].map(|key| answer.get(key).clone());
             self.origin = answer.get("fault").get("origin").clone();
@@ -163,7 +167,10 @@ impl<'a> InPyTorch<'a> {
     fn for_module(&self) -> Vec<Assignments> {
         let word = |key| self.origin.get(key).as_str().filter(|word| !word.is_empty());
         let is_half = |tensor: &Value| tensor.get("dtype").as_str().and_then(Dtype::parse).is_some_and(Dtype::is_half);
-        let Some(module) = word("module").filter(|_| is_half(self.origin.get("result"))) else { return Vec::new() };
+        let Some(module) = word("module").filter(|_| is_half(self.origin.get("result")) && !self.origin.has("is_most"))
+        else {
+            return Vec::new();
+        };
         let around = match self.origin.has("is_outside") {
             true => module.split('.').next(),
             // Every linear layer in float32 is no small change.
@@ -230,12 +237,14 @@ impl Job for InPyTorch<'_> {
         let mut first = Vec::new();
         let is_attention = self.origin.get("op").as_str().is_some_and(|op| op.contains("attention"));
         if self.observed.has("attention") && fault.phase != Phase::Optimizer {
-            let is_half_eager = setup.settings.eager_attention && self.origin.get("result").get("dtype").as_str() == Some("float16");
+            let is_half_eager =
+                setup.settings.eager_attention && self.origin.get("result").get("dtype").as_str() == Some("float16");
             first.extend(is_half_eager.then(|| change(&[("attention", "sdpa")])));
             first.extend(is_attention.then(|| change(&[("attention", "eager")])));
         }
         first.extend(self.for_module());
-        if fault.phase == Phase::Optimizer && setup.settings.max_grad_norm.is_none() && self.data.is_none() {
+        let is_unclipped = setup.settings.max_grad_norm.is_none() && self.gradient_norm > 1.0;
+        if fault.phase == Phase::Optimizer && is_unclipped && self.data.is_none() {
             first.push(Assignments::from_iter([("max_grad_norm", 1.0.into())]));
         }
         // No dtype mends a tensor that is NaN before the step begins.

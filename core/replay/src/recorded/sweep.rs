@@ -207,7 +207,16 @@ impl Sweep<'_> {
             Some(_) => (Phase::Optimizer, optimizers::state_was_bad(precision)),
             None => (Phase::Optimizer, counts.explain(weight.count() as f64, settings.eps, precision)),
         };
-        Ok(Fault { step: 0, phase, site: weight.name.clone(), cause, rows: Vec::new(), lead_up, op: None, source: None })
+        Ok(Fault {
+            step: 0,
+            phase,
+            site: weight.name.clone(),
+            cause,
+            rows: Vec::new(),
+            lead_up,
+            op: None,
+            source: None,
+        })
     }
 
     /// The greatest magnitude of each, and 0 for a `None`.

@@ -86,7 +86,7 @@ fn row((index, row): (usize, &Value)) -> Row {
             positions: Some(integers(marks.get("positions"))),
         }),
     });
-    Row { number: index as u64 + 1, sequences: sequences.collect(), label: row.get("label").as_bool() }
+    Row { number: index as u64 + 1, sequences: sequences.collect(), label: row.get("label").as_bool(), target: None }
 }
 
 impl Fixture {
