@@ -35,7 +35,7 @@ def note_trainer(observer: Observer) -> None:
     trainer = UNDER_WAY.trainer()
     if trainer is None or hasattr(trainer, "lightning_module"):
         return
-    observer.subject.known["framework"] = "transformers"
+    observer.subject.known |= {"framework": "transformers", "batch_size": trainer.args.per_device_train_batch_size}
     # In a compiled model, accelerate's autocast is part of the graph and is never entered.
     if "_original_forward" in vars(observer.subject.model) and not observer.seen.autocasts:
         chosen = sys.modules["accelerate.state"].AcceleratorState._shared_state.get("_mixed_precision")

@@ -196,7 +196,8 @@ class Trace:
         arguments: dict[str, Any] = {**{str(at): value for at, value in enumerate(args)}, **kwargs}
         if not frames and not is_rerun:
             arguments = name_arguments(None, module, args, kwargs)
-            self.batch.add(arguments)
+            with _disable_current_modes():
+                self.batch.add(arguments)
         inputs = list(tensors_in(arguments))
         for device_type in {tensor.device.type for _, tensor in inputs}:
             if dtype := _hooks.autocast_of(device_type):

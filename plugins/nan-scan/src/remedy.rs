@@ -45,7 +45,10 @@ fn of_kind(operation: Operation) -> Remedy {
     match op {
         _ if let Some((kind, _)) = operation.bad_from_the_start() => match kind {
             "input" => said("", "mend that row, or the preprocessing that makes it"),
-            "buffer" => said("", "start from a save that passes. If the forward pass writes to it, this step may have spoilt it"),
+            "buffer" => said(
+                "",
+                "start from a save that passes. If the forward pass writes to it, this step may have spoilt it",
+            ),
             "tensor" => said("", "find the code that made it, which ran before the step's first module"),
             _ => said("", "start from weights that pass; training on cannot repair these"),
         },

@@ -172,7 +172,8 @@ impl Task<'_> {
         let (mut baseline, answer) = job.baseline().map_err(explain)?;
         replayed.advice = explain_fault(&mut baseline, &answer);
         replayed.engine = Some(Engine::Torch);
-        let because = because.and_then(|why| why.split(';').next()).map(|why| format!("the native engine refused: {why}"));
+        let because =
+            because.and_then(|why| why.split(';').next()).map(|why| format!("the native engine refused: {why}"));
         baseline.notes.splice(..0, [format!("by the PyTorch engine ({versions})")].into_iter().chain(because));
         let baseline = self.take_baseline(baseline, files, replayed);
 

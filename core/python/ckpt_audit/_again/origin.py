@@ -109,7 +109,9 @@ class Tracker(TorchDispatchMode):
         op, node = _name(function), torch._C._current_autograd_node()
         # Checkpointing runs forward code again, from within a node.
         node = None if torch.is_grad_enabled() and self._running else node
-        operands = [_values(it) for _, it in tensors_in((args, kwargs))]
+        # While it trains, batch normalisation only writes its running statistics, and does not say so.
+        is_training_norm = op.endswith("batch_norm") and len(args) > 5 and args[5] is True
+        operands = [_values(it) for _, it in tensors_in(args[:3] if is_training_norm else (args, kwargs))]
         is_in_place = schema is not None and schema.is_mutable
         is_measured = node is None and op in _STEEP and torch.is_grad_enabled()
         before = _measures(operands) if is_measured or is_in_place and len(operands) <= _MOST_OPERANDS else None

@@ -36,9 +36,9 @@ class Search:
         halves = [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
         failing = [half for half in halves if len(rows) > 1 and self._fails(half)]
         if failing:
-            return [row for half in failing for row in self._narrow(half, among) if len(self._known) < _MOST_RUNS] or failing[
-                0
-            ]
+            return [
+                row for half in failing for row in self._narrow(half, among) if len(self._known) < _MOST_RUNS
+            ] or failing[0]
         # It takes several together, as two equal rows make a distance of 0.
         width = max(1, len(rows) // 4)
         while len(rows) > 1:
