@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import resource
 import statistics
 import tempfile
 import time
@@ -125,9 +126,15 @@ def main():
         optimizer.zero_grad()
         return taken[0]
 
-    step(), step()
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    for _ in range(4):
+        step()
+    plain_peak = peak()
     with tempfile.TemporaryDirectory() as folder:
         compare("watch, past its first step", watched, options.rounds)
+        print(f"peak memory of the host: {peak() / plain_peak:.3f}x that of plain steps")
         own_time()
         compare("finding the line", finding_the_line, max(2, options.rounds // 3))
         if not options.no_capture:

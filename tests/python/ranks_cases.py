@@ -71,6 +71,7 @@ def zero(model, stage, **more):
 
     # It would compile an extension for this, and gloo serves as well.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
     config = {"train_micro_batch_size_per_gpu": 4, "gradient_clipping": 1.0, **more}
     config["zero_optimization"] = {"stage": stage, "stage3_param_persistence_threshold": 0}
     config["zero_optimization"] |= dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size"], 1024)
@@ -92,6 +93,7 @@ WAYS = {
     "fsdp-2-mixed": functools.partial(fsdp_2, mp_policy=fsdp.MixedPrecisionPolicy(torch.bfloat16)),
     "zero-1": functools.partial(zero, stage=1),
     "zero-2": functools.partial(zero, stage=2, bf16={"enabled": True}),
+    "zero-2-float16": functools.partial(zero, stage=2, fp16={"enabled": True, "loss_scale": 1}),
     "zero-3": functools.partial(zero, stage=3, bf16={"enabled": True}),
 }
 
@@ -143,6 +145,14 @@ def check(way, rank):
         train(way, inputs(rank, spoil=torch.nan), watched("large"))
 
 
+def check_exception(rank):
+    """One rank raises, and does not wait for the other to gather the model."""
+    model, optimizer, _ = fsdp_2(Model())
+    with contextlib.suppress(RuntimeError), ckpt_audit.watch(model, optimizer, "raised"):
+        loss = model(torch.randn(4, 7))
+        loss.view(rank + 1)
+
+
 def check_one_rank_alone(rank):
     """A loss that is NaN on one rank with finite gradients stops both. A capture on one rank waits for no other."""
     model, optimizer, _ = ddp(Model())
@@ -154,14 +164,17 @@ def check_one_rank_alone(rank):
         optimizer.step()
 
 
+OTHERS = {"alone": check_one_rank_alone, "raised": check_exception}
+
+
 def on_each_rank(rank):
     os.environ.update(
         GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", DS_ACCELERATOR="cpu"
     )
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", Path("meeting").absolute().as_uri(), timedelta(seconds=60), 2, rank)
-    for way in os.environ.get("TEST_WAYS", ",".join([*WAYS, "alone"])).split(","):
+    for way in os.environ.get("TEST_WAYS", ",".join([*WAYS, *OTHERS])).split(","):
         print(way, flush=True)
-        check_one_rank_alone(rank) if way == "alone" else check(way, rank)
+        OTHERS[way](rank) if way in OTHERS else check(way, rank)
     distributed.barrier()
     distributed.destroy_process_group()

@@ -40,7 +40,7 @@ def test_the_rank_at_fault_comes_first_with_its_line_and_a_fix(folder, way, step
 def test_the_fix_starts_from_the_runs_own_weights_and_moments(folder, way):
     """Every way trains alike, so the gathered state gives the loss after the update that DDP's own does."""
     (own, wanted) = (manifest(f"{folder}/{it}/step/rank-1")["trials"][-1] for it in (way, "ddp"))
-    is_half = way in ("fsdp-2-mixed", "zero-2", "zero-3")
+    is_half = way in ("fsdp-2-mixed", "zero-2", "zero-2-float16", "zero-3")
     sizes = [it["reference"]["sums"]["others"][1] for it in (own, wanted)]
     assert sizes[0] == pytest.approx(sizes[1], rel=0.05 if is_half else 1e-3)
     assert own["loss_after"] == pytest.approx(wanted["loss_after"], rel=0.1 if is_half else 1e-3)
@@ -54,5 +54,6 @@ def test_a_model_too_large_to_gather_still_gets_its_forward_fault_named(folder, 
 
 
 def test_a_rank_that_is_alone(folder):
+    assert "did not stop" in manifest(f"{folder}/raised/rank-1")["left_out"][0]
     assert first_non_finite(f"{folder}/alone/step/rank-1").evidence["op"] == "mean"
     assert os.listdir(f"{folder}/alone/first") == ["rank-0"]

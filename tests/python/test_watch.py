@@ -135,6 +135,18 @@ def test_a_scaler_may_skip_steps_until_no_scale_helps(fused):
     assert blamed() == ("backward", "layers.0.mlp.2") and "optimizer-state/loss-scale-collapsed" in alarms()
 
 
+def test_a_scale_that_never_falls_does_not_skip_steps_for_ever():
+    model = nn.Linear(2, 1)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.1), torch.amp.GradScaler(DEVICE, 8.0)
+    with pytest.raises(ckpt_audit.AuditFailed, match="(?s)step 15 .*at one loss scale.*sqrt at"):
+        with ckpt_audit.watch(model, optimizer, "step"):
+            for _ in range(20):
+                scaler.scale((model(torch.ones(2)) * 0).sqrt().sum()).backward()
+                scaler.step(optimizer)
+                scaler.update(8.0)
+                optimizer.zero_grad()
+
+
 def test_evaluation_and_other_optimizers_raise_no_alarm():
     model = nn.Linear(2, 1)
     optimizer = torch.optim.LBFGS(model.parameters())

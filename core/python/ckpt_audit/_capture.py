@@ -111,8 +111,9 @@ class Capture(Observer):
         return None
 
     def _batch(self, is_device_lost: bool = False) -> Batch:
-        # The tape has what a trace misses, such as the labels of a loss outside the model, but only of the last pass.
-        has_passes = any(found.roots for found in self._passes)
+        # The tape has what a trace misses, such as the labels of a loss outside the model, but holds less.
+        seen = self._finished or self.seen
+        has_passes = 0 < seen.backward_passes == len(self._passes) and all(found.roots for found in self._passes)
         is_taped = self._is_compiled or has_passes and not is_device_lost
         return batch_of(self._passes, is_device_lost) if is_taped else self._trace.batch
 
@@ -161,11 +162,9 @@ class Capture(Observer):
         is_routine = (is_skippable or has_raised) and seen.loss_scale is not None and seen.loss_scale.item() > 1
         is_broken = not has_loss or not has_gradients and not is_routine
         is_unsound = not seen.passes and (self._is_compiled or self._trace.has_non_finite())
-        if (
-            is_broken
-            or self._passes
-            and (has_raised or self._is_compiled or is_unsound and not self.subject.is_sharded)
-        ):
+        # Only the ranks that see it would come to gather a sharded model.
+        readers = Team() if is_unsound and not is_broken else readers
+        if is_broken or self._passes and (has_raised or self._is_compiled or is_unsound):
             team = self._team if is_broken and not has_raised else readers
             tries = is_broken or has_raised or is_unsound
             self._findings = inquire(self.subject, seen, self._passes, team.those_here(), None, has_raised, tries)

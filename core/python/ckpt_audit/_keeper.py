@@ -112,7 +112,8 @@ class Keeper:
     def _audit_elsewhere(self, subject: Subject, *args: Any, **facts: Any) -> None:
         """Without its weights, it may fit where temporary files go."""
         with contextlib.suppress(OSError, AuditError), tempfile.TemporaryDirectory() as folder:
-            Record(subject, Path(folder, "step")).publish(*args, **facts | {"is_brief": True})
+            facts["is_brief"] = True
+            Record(subject, Path(folder, "step")).publish(*args, **facts)
             self._unkept = self._unkept or audit(self.auditor, Path(folder, "step"), "trials" in facts)[0]
 
     def keep_error(self, incident: Incident, seen: Seen, path: Path, is_wanted: bool) -> AuditFailed | None:

@@ -170,7 +170,8 @@ class Record:
     def _step(self, seen: Seen) -> dict[str, Any]:
         optimizer, frozen = next(iter(self._subject.optimizers), None), self._subject.frozen()
         step: dict[str, Any] = {"frozen": {"tensors": len(frozen), "bytes": sum(map(size_of, frozen.values()))}}
-        if seen.scaler is not None and seen.loss_scale is not None:
+        is_fixed = "loss_scale" in self._subject.known
+        if seen.scaler is not None and seen.loss_scale is not None and not is_fixed:
             growth = seen.scaler.get_growth_factor() if hasattr(seen.scaler, "get_growth_factor") else 2.0
             step["scaler"] = {"scale": seen.loss_scale.item(), "growth_factor": growth}
         if optimizer is not None:

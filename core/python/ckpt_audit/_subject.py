@@ -54,7 +54,7 @@ class Subject:
         for it in self.optimizers:
             if not hasattr(it, "_optimizer_step_pre_hooks"):
                 raise TypeError(f"the optimizer must be a torch.optim.Optimizer or a list, not {type(it).__name__}")
-        self.known: dict[str, Any] = {}
+        self.known: dict[str, Any] = {} if self.engine is None else deepspeed.settings(self.engine)
         """Settings that its tensors do not show."""
         self.is_sharded = self.engine is not None or any(map(_is_shard, self.outer.parameters()))
 

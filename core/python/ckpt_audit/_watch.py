@@ -84,6 +84,7 @@ class Watch(Observer):
         self._fate: Literal["applied", "overflowed", "dropped"] = "applied"
         self._are_all_sound = self._is_explained = self._is_exiting = False
         self._empty_steps = 0
+        self._overflows: tuple[float | None, int] = (None, 0)
         self._statistics = [(it, it.clone()) for it in _running_statistics(subject) if on_fault != "warn"]
         # A notebook's cell is often run twice.
         for other in list(OBSERVERS):
@@ -197,16 +198,16 @@ class Watch(Observer):
         elif not has_loss:
             self._on_bad_loss(optimizer, gradients)
         else:
-            self._empty_steps = 0
+            self._empty_steps, self._overflows = 0, (None, 0)
 
     def _on_overflow(self, optimizer: Optimizer, has_loss: bool) -> None:
-        scale, engine = self.seen.loss_scale, self.subject.engine
-        if (
-            not has_loss
-            or scale is not None
-            and scale.item() <= (1 if engine is None else deepspeed.least_scale(engine))
-        ):
-            why = "its gradients are not finite even with no loss scale" if has_loss else "its loss is not finite"
+        scale, engine = None if self.seen.loss_scale is None else self.seen.loss_scale.item(), self.subject.engine
+        # A fixed scale never falls.
+        self._overflows = (scale, self._overflows[1] + 1 if self._overflows[0] == scale else 1)
+        is_lowest = scale is not None and scale <= (1 if engine is None else deepspeed.least_scale(engine))
+        if not has_loss or is_lowest or self._overflows[1] == _MOST_EMPTY_STEPS:
+            when = "even with no loss scale" if is_lowest else f"in {_MOST_EMPTY_STEPS} steps at one loss scale"
+            why = f"its gradients are not finite {when}" if has_loss else "its loss is not finite"
             incident = self._incident(optimizer, f"{why}; the weights are as they were")
             incident.outcome = "skipped"
             self._on_fault(incident)

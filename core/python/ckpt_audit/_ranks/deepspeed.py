@@ -35,6 +35,19 @@ def inner_optimizer(engine: Any) -> Optimizer:
     return vars(optimizer).get("optimizer", optimizer)
 
 
+def settings(engine: Any) -> dict[str, Any]:
+    """What its config sets and no tensor of the model shows."""
+    found: dict[str, Any] = {}
+    half = "float16" if engine.fp16_enabled() else "bfloat16" if engine.bfloat16_enabled() else None
+    if half and engine.optimizer is not None and engine.optimizer is not inner_optimizer(engine):
+        # Older versions lack these options.
+        options = (getattr(engine, f"{it}_master_weights_and_gradients", bool) for it in ("fp16", "bf16"))
+        found |= {"master_weights": True, "master_dtype": half if any(it() for it in options) else "float32"}
+    if half == "float16" and not engine.dynamic_loss_scale():
+        found["loss_scale"] = engine.loss_scale()
+    return found
+
+
 def loss_scale(engine: Any) -> Tensor | None:
     if not engine.fp16_enabled():
         return None

@@ -22,6 +22,10 @@ _SECONDS_TO_WORK = 3600
 _numbers: defaultdict[str, itertools.count[int]] = defaultdict(itertools.count)
 
 
+def _world_size() -> int:
+    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+
+
 class Team:
     def __init__(self, kind: str | None = None) -> None:
         """With no `kind`, it is this process alone."""
@@ -37,8 +41,8 @@ class Team:
 
     @functools.cached_property
     def is_complete(self) -> bool:
-        """Whether every rank follows the run. All that do get the same answer."""
-        return self._present("joined") == self.members
+        """Whether every rank of the process group is a member. All that are get the same answer."""
+        return len(self._present("joined")) == _world_size()
 
     def those_here(self) -> Team:
         """The ranks that get this far soon. Each calls it at the same point."""
@@ -48,7 +52,7 @@ class Team:
             self._store.set(f"{topic}/{self.rank}", "")
             if self.rank in (present := self._present(topic)):
                 here.members, here._store = present, distributed.PrefixStore(f"{topic}/", self._store)
-        vars(here)["is_complete"] = here.members == self.members
+        vars(here)["is_complete"] = len(here.members) == _world_size()
         return here
 
     def exchange(self, value: Any = None) -> dict[int, Any]:

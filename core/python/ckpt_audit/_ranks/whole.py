@@ -97,8 +97,7 @@ class Whole:
             whole = [{**it, "params": [new for old in it["params"] for new in made.get(old, [old])]} for it in own]
             plain.optimizers.append(twin_of(optimizer, whole, {}))
         trained = [it for it in self._parts if it.held.requires_grad and it.dtype.itemsize < 4]
-        masters = {torch.float32 if subject.engine is not None else it.held.dtype for it in trained}
-        if masters := masters - {it.dtype for it in trained}:
+        if masters := {it.held.dtype for it in trained} - {it.dtype for it in trained}:
             plain.known = subject.known | {"master_weights": True, "master_dtype": dtype_name(masters.pop())}
         return plain
 
