@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import logging
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from transformers import TrainerCallback
 
-from ._check import Auditor, FailOn, StrPath
 from ._follow.observer import Seen
 from ._keeper import Incident, Keeper
+from ._options import CallbackOptions
 from ._place import Place
 from ._ranks.team import Team
 from ._report import AuditError, AuditFailed
 from ._scratch import Scratch
 from ._subject import Subject, own_folder, ranks
 from ._verdict import summary
-from ._watch import OnFault, Watch, require_on_fault
+from ._watch import Watch
 
 _log = logging.getLogger("ckpt_audit")
 
 
-class AuditCallback(TrainerCallback):
+class AuditCallback(CallbackOptions, TrainerCallback):
     """Audits the model before training and the first batch before its update, watches the run, and audits each save.
 
     What fails raises `AuditFailed`, and other warnings are logged once. `path` is where a bad start or step is kept,
@@ -33,21 +33,7 @@ class AuditCallback(TrainerCallback):
     `watch`, and the other options are those of `check`.
     """
 
-    def __init__(
-        self,
-        path: StrPath | None = None,
-        *,
-        settings: Mapping[str, object] | None = None,
-        fail_on: FailOn | None = None,
-        policy: StrPath | Literal[False] | None = None,
-        plugins: StrPath | Iterable[StrPath] = (),
-        on_fault: OnFault = "stop",
-    ) -> None:
-        require_on_fault(on_fault)
-        self._path, self._on_fault = path, on_fault
-        self._auditor = Auditor.of(settings, fail_on, policy, plugins)
-        self._watch: Watch | None = None
-        self._keeper: Keeper | None = None
+    _keeper: Keeper | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._close()

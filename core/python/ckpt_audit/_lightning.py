@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping
 from importlib import import_module, util
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from ._check import Auditor, FailOn, StrPath
 from ._keeper import Keeper
+from ._options import CallbackOptions
 from ._subject import Subject, own_folder
-from ._watch import OnFault, Watch, require_on_fault
+from ._watch import Watch
 
 # Lightning is published under two names, and each Trainer takes only its own package's callbacks.
 _IS_OLD_NAME = "lightning" not in sys.modules and (
@@ -22,27 +21,12 @@ _Callback: Any = import_module(
 ).Callback
 
 
-class LightningAuditCallback(_Callback):
+class LightningAuditCallback(CallbackOptions, _Callback):
     """Audits the model and the first batch before the first update, and watches the run.
 
     `path` is where a bad start or step is kept, by default `_captured-step` in the trainer's `default_root_dir`. The
     other options are those of `AuditCallback`.
     """
-
-    def __init__(
-        self,
-        path: StrPath | None = None,
-        *,
-        settings: Mapping[str, object] | None = None,
-        fail_on: FailOn | None = None,
-        policy: StrPath | Literal[False] | None = None,
-        plugins: StrPath | Iterable[StrPath] = (),
-        on_fault: OnFault = "stop",
-    ) -> None:
-        require_on_fault(on_fault)
-        self._path, self._on_fault = path, on_fault
-        self._auditor = Auditor.of(settings, fail_on, policy, plugins)
-        self._watch: Watch | None = None
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         subject = Subject(trainer.strategy.model, trainer.optimizers)
