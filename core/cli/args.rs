@@ -93,7 +93,8 @@ pub enum Command {
         /// How many optimizer steps to run
         #[arg(long, value_name = "N", default_value = "1")]
         steps: NonZeroUsize,
-        /// The rows of --data to train on: line numbers such as 7,40-43, or longest [default: from the first]
+        /// The rows of --data to train on: line numbers such as 7,40-43, or longest. With all, each is run by itself
+        /// and ranked [default: those that a Trainer took next, or from the first]
         #[arg(long)]
         rows: Option<RowChoice>,
         /// A change of setting to judge. May repeat, to make one fix. With none, a failed run searches for one

@@ -1,13 +1,16 @@
 mod comparison;
 mod conclusion;
+mod each_row;
 
 use ckpt_audit_engine::replayed::{Agreement, Fault, Magnitude, Phase, Run, Step, Verdict};
 use ckpt_audit_engine::{Engine, Replayed};
 use ckpt_audit_sdk::text::{bytes, count, grouped, list, number, percent};
 use comfy_table::{Attribute, Color};
 
+use super::html::FLOAT16_MAX;
 use super::{cell, findings, finish, prose, table};
 pub use conclusion::conclusion;
+pub use each_row::rankings;
 
 /// The settings that most decide a run. Those that nobody gave are shown.
 const TELLING: [&str; 5] = ["dtype", "lr", "batch_size", "loss", "attention"];
@@ -18,9 +21,14 @@ pub fn report(replayed: &Replayed) -> String {
     let mut sections = vec![findings::findings(&replayed.report), findings::context(&replayed.report)];
     if let Some(run) = &replayed.baseline {
         sections[1] += &assumptions(replayed, run);
-        let first = replayed.captured.as_ref().and_then(|it| it.step).unwrap_or(0) as usize;
-        sections.push(steps(run, first));
-        sections.push(run.first_non_finite.as_ref().map_or_else(|| margins(run), |it| fault(it, first, replayed)));
+        sections.push(steps(run, replayed));
+        sections.extend(rankings(replayed).into_iter().map(|(headings, rows)| {
+            let mut table = table();
+            table.add_row(headings.map(|it| cell(it).add_attribute(Attribute::Bold)));
+            table.add_rows(rows.into_iter().map(|row| row.map(cell)));
+            finish(table, 4)
+        }));
+        sections.push(run.first_non_finite.as_ref().map_or_else(|| margins(run), |it| fault(it, replayed)));
         sections.push(fixes(replayed));
         sections.push(prose(conclusion(replayed, run)));
     }
@@ -31,12 +39,16 @@ pub fn report(replayed: &Replayed) -> String {
 /// The outcome in sentences, for reports that have no tables.
 pub fn in_brief(replayed: &Replayed) -> Vec<String> {
     let Some(run) = &replayed.baseline else { return Vec::new() };
-    let fault = run.first_non_finite.iter().map(breaks);
     let fixes = replayed.fixes.iter().map(|fix| format!("{}: {} ({}).", fix.change, fix.verdict.name(), fix.reason));
-    fault.chain(fixes).chain(conclusion(replayed, run)).collect()
+    breaks(replayed).into_iter().chain(fixes).chain(conclusion(replayed, run)).collect()
 }
 
-pub fn breaks(Fault { site, step, phase, cause, .. }: &Fault) -> String {
+pub fn breaks(replayed: &Replayed) -> Option<String> {
+    let fault = replayed.baseline.as_ref()?.first_non_finite.as_ref()?;
+    Some(breaks_in(fault, replayed.number_of(fault.step)))
+}
+
+fn breaks_in(Fault { site, phase, cause, .. }: &Fault, step: u64) -> String {
     format!("It breaks at {site}, in step {step} ({}): {cause}.", phase.name())
 }
 
@@ -96,16 +108,19 @@ pub fn loss(value: f64) -> String {
     if value.abs() < 1e4 { format!("{value:.4}") } else { number(value) }
 }
 
-/// `first` is the number of the first.
-fn steps(run: &Run, first: usize) -> String {
+fn steps(run: &Run, replayed: &Replayed) -> String {
     let loss = |value| format!("loss {}", loss(value));
     let mut table = table();
     for (index, step) in run.steps.iter().enumerate() {
         let norm = step.grad_norm.known().map(|norm| format!("gradient norm {}", number(norm))).unwrap_or_default();
-        let outcome = outcome(index, step, run.first_non_finite.as_ref());
+        let mut outcome = outcome(index, step, run.first_non_finite.as_ref());
+        let is_scheduled = step.lr.is_some_and(|rate| Some(rate.0) != run.settings.get("lr").as_f64());
+        if let Some(rate) = step.lr.filter(|_| is_scheduled && outcome.starts_with("finite")) {
+            outcome += &format!("; rate {}", number(rate.0));
+        }
         table.add_row(
             [
-                format!("step {}", first.saturating_add(index)),
+                format!("step {}", replayed.number_of(index)),
                 step.loss.known().map(loss).unwrap_or_default(),
                 norm,
                 outcome,
@@ -124,6 +139,12 @@ pub fn outcome(index: usize, step: &Step, fault: Option<&Fault>) -> String {
             format!("optimizer: {} of weights are NaN or infinite", percent(step.weights_non_finite))
         }
         Some(fault) => format!("{}: not finite", fault.phase.name()),
+        None if step.is_skipped => {
+            format!(
+                "skipped, as its gradients overflow at a loss scale of {}",
+                number(step.loss_scale.map_or(1.0, |it| it.0))
+            )
+        }
         None => {
             let losses = [
                 (step.gradients_underflowed, "of gradients underflow"),
@@ -139,14 +160,19 @@ pub fn outcome(index: usize, step: &Step, fault: Option<&Fault>) -> String {
     }
 }
 
-fn fault(fault: &Fault, first: usize, replayed: &Replayed) -> String {
+fn fault(fault: &Fault, replayed: &Replayed) -> String {
     let rows = match fault.rows.len() {
         0 => String::new(),
         1 => format!(", on row {}", fault.rows[0]),
         _ => format!(", on rows {}", list(&fault.rows, 8)),
     };
     let mut table = table();
-    let place = format!("{}, in step {} ({}){rows}", fault.site, first.saturating_add(fault.step), fault.phase.name());
+    let step = if replayed.each_row.is_some() {
+        String::new()
+    } else {
+        format!(", in step {}", replayed.number_of(fault.step))
+    };
+    let place = format!("{}{step} ({}){rows}", fault.site, fault.phase.name());
     table.add_row([cell("Breaks at").fg(Color::Red), cell(place).add_attribute(Attribute::Bold)]);
     // A captured step's finding has said it already.
     if fault.source.is_none() || replayed.captured.is_none() {
@@ -172,7 +198,6 @@ fn describe(seen: &Magnitude) -> String {
 
 /// Only float16's range is narrow enough to matter, so magnitudes are set against it whatever the run used.
 fn margins(run: &Run) -> String {
-    const FLOAT16_MAX: f64 = 65504.0;
     let mut table = table();
     let is_near = |&(at, seen): &(usize, &Magnitude)| at == 0 || seen.peak.0 / FLOAT16_MAX >= WORTH_SAYING;
     for (at, seen) in run.closest_to_overflow.iter().take(3).enumerate().filter(is_near) {
@@ -195,7 +220,7 @@ fn fixes(replayed: &Replayed) -> String {
     for fix in &replayed.fixes {
         let colour = match fix.verdict {
             Verdict::Fails => Color::Red,
-            Verdict::Drifts => Color::Yellow,
+            Verdict::Drifts | Verdict::Diverges => Color::Yellow,
             Verdict::Confirmed => Color::Green,
         };
         let (change, verdict) = (cell(fix.change.to_string()), cell(fix.verdict.name()).fg(colour));

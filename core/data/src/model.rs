@@ -34,9 +34,18 @@ impl ModelFiles {
         find(&self.folders, name)
     }
 
+    pub fn config(&self) -> &Value {
+        self.configs.last().unwrap_or(&Value::Null)
+    }
+
     /// The `model_type` of `config.json`.
     pub fn family(&self) -> Option<&str> {
-        self.configs.last()?.get("model_type").as_str()
+        self.config().get("model_type").as_str()
+    }
+
+    /// Whether the name of the config's class ends so.
+    pub fn has_class(&self, ending: &str) -> bool {
+        self.config().get("architectures").items().iter().filter_map(Value::as_str).any(|class| class.ends_with(ending))
     }
 
     /// The `tokenizer.json` or else a WordPiece `vocab.txt`. ERNIE-M's is only an index into a SentencePiece model.

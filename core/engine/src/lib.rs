@@ -50,7 +50,7 @@ pub use timeline::{Health, Save, Timeline};
 /// The parts of a [`Replayed`].
 pub mod replayed {
     pub use crate::replay::{CapturedStep, Comparison, Parted};
-    pub use ckpt_audit_replay::{Agreement, Fault, Fix, Magnitude, Phase, Run, Step, Verdict};
+    pub use ckpt_audit_replay::{Agreement, Fault, Fix, Magnitude, Phase, RowFigures, Run, Step, Verdict};
 }
 
 use std::path::PathBuf;

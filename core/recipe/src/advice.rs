@@ -63,6 +63,7 @@ fn in_pytorch(key: &str, word: &str) -> String {
         }
         ("attention", _) => format!("load the model with attn_implementation=\"{word}\""),
         ("lr" | "eps" | "fused" | "weight_decay", _) => format!("pass {key}={word} to the optimizer"),
+        ("warmup", _) => format!("raise the rate from 0 over the first {word} steps or more"),
         ("max_grad_norm", _) => format!("call torch.nn.utils.clip_grad_norm_(parameters, {word}) before the update"),
         ("float32_modules", _) => {
             format!("keep {word} in float32, with autocast off: cast its inputs up, and its outputs back")

@@ -69,7 +69,8 @@ impl Layer {
         let is_adapters = |key: &str| self.get(key).is_some_and(|known| known.place == "adapter_config.json");
         let has_adapter = is_adapters("lora_r");
         upper.settings.retain(|key, setting| {
-            setting.source != Source::Config || !(is_adapters(key) || has_adapter && key == "lora_rslora")
+            setting.source != Source::Config
+                || !(is_adapters(key) || has_adapter && ["lora_rslora", "lora_dora"].contains(&key.as_str()))
         });
         self.settings.append(&mut upper.settings);
         self.frameworks.append(&mut upper.frameworks);

@@ -25,7 +25,7 @@ const CONFIG_KEYS: &[&str] = &[
 
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// Its keys that are read, here or by replay.
-const ADAPTER_KEYS: [&str; 5] = ["r", "lora_alpha", "use_rslora", "target_modules", "modules_to_save"];
+const ADAPTER_KEYS: [&str; 6] = ["r", "lora_alpha", "use_rslora", "use_dora", "target_modules", "modules_to_save"];
 
 #[derive(Default)]
 pub(crate) struct Saved {
@@ -96,6 +96,7 @@ impl Saved {
                 self.set("lora_r", root.get("r").as_i64(), file, "r");
                 self.set("lora_alpha", root.get("lora_alpha").as_f64(), file, "lora_alpha");
                 self.set("lora_rslora", root.get("use_rslora").as_bool().filter(|&is_on| is_on), file, "use_rslora");
+                self.set("lora_dora", root.get("use_dora").as_bool().filter(|&is_on| is_on), file, "use_dora");
                 let targets = root.get("target_modules");
                 self.set(
                     "lora_targets",
@@ -169,6 +170,7 @@ impl Saved {
             self.set("optimizer", kind, file, "param_groups");
         }
         self.set("fused", first.has("fused").then(|| first.get("fused").as_bool() == Some(true)), file, "fused");
+        ["amsgrad", "nesterov"].into_iter().for_each(|key| self.set(key, first.get(key).as_bool(), file, key));
         self.set("weight_decay", all("weight_decay").reduce(f64::max), file, "weight_decay");
         self.set("momentum", all("momentum").next(), file, "momentum");
         if !matches!(kind, "lion" | "sgd" | "lars") {

@@ -13,6 +13,7 @@ pub(crate) enum Kind {
     Number,
     Count,
     Pair,
+    Numbers,
     Names,
     Rows,
     Column,
@@ -48,6 +49,8 @@ const LOSSES: &[&str] = &[
     "kto",
     "kto-pair",
     "span",
+    "seq2seq",
+    "classification",
     "ipo",
     "orpo",
     "simpo",
@@ -61,6 +64,8 @@ const LOSSES: &[&str] = &[
     "diffusion",
 ];
 
+const PACKINGS: &[&str] = &["none", "bfd", "bfd-split", "wrapped"];
+
 const LONG_ROWS: [&str; LongRows::ALL.len()] = {
     let mut names = [""; LongRows::ALL.len()];
     let mut at = 0;
@@ -71,7 +76,7 @@ const LONG_ROWS: [&str; LongRows::ALL.len()] = {
     names
 };
 
-const VOCABULARY: [(&str, Kind); 40] = [
+const VOCABULARY: [(&str, Kind); 51] = [
     ("dtype", Kind::FloatDtype),
     ("trainable_dtype", Kind::FloatDtype),
     ("autocast", Kind::Autocast),
@@ -82,19 +87,29 @@ const VOCABULARY: [(&str, Kind); 40] = [
     ("quantize", Kind::Word(&["none", "int8", "nf4", "fp4"])),
     ("optimizer", Kind::Optimizer),
     ("fused", Kind::Flag),
+    ("amsgrad", Kind::Flag),
+    ("nesterov", Kind::Flag),
     ("lr", Kind::Number),
+    ("warmup", Kind::Count),
     ("eps", Kind::Number),
     ("betas", Kind::Pair),
     ("weight_decay", Kind::Number),
     ("momentum", Kind::Number),
     ("max_grad_norm", Kind::Number),
     ("loss", Kind::Word(LOSSES)),
+    ("loss_type", Kind::Names),
+    ("loss_weights", Kind::Numbers),
+    ("label_smoothing", Kind::Number),
     ("beta", Kind::Number),
+    ("simpo_gamma", Kind::Number),
+    ("cpo_alpha", Kind::Number),
+    ("router_loss", Kind::Number),
     ("attention", Kind::Word(&["sdpa", "eager"])),
     ("batch_size", Kind::Count),
     ("grad_accum", Kind::Count),
     ("max_length", Kind::Count),
     ("long_rows", Kind::Word(&LONG_ROWS)),
+    ("packing", Kind::Word(PACKINGS)),
     ("order", Kind::Word(&["file", "shuffled", "balanced"])),
     ("loss_reduction", Kind::Word(&["micro-batch", "step"])),
     ("drop_empty", Kind::Flag),
@@ -109,6 +124,7 @@ const VOCABULARY: [(&str, Kind); 40] = [
     ("lora_r", Kind::Count),
     ("lora_alpha", Kind::Number),
     ("lora_rslora", Kind::Flag),
+    ("lora_dora", Kind::Flag),
     ("lora_targets", Kind::Names),
     ("modules_to_save", Kind::Names),
     ("framework", Kind::Word(crate::frameworks::NAMES)),
@@ -132,8 +148,9 @@ pub(crate) fn kind_of(key: &str) -> Option<Kind> {
 /// The kind of a recipe's key or of a switch.
 pub(crate) fn kind_of_any(key: &str) -> Kind {
     kind_of(key).unwrap_or(match key {
-        "@beta1" | "@beta2" | "@fp16_scale" | "@network_alpha" | "@unet_lr" => Kind::Number,
+        "@beta1" | "@beta2" | "@fp16_scale" | "@network_alpha" | "@unet_lr" | "@pair_smoothing" => Kind::Number,
         "@lora_dtype" | "@torch_autocast_dtype" => Kind::FloatDtype,
+        "@packing_strategy" => Kind::Word(PACKINGS),
         "@pref_loss" => Kind::Word(LOSSES),
         _ => Kind::Flag,
     })
@@ -158,6 +175,7 @@ impl Kind {
                 (number(&word).filter(|count| count.fract() == 0.0 && (1.0..1e9).contains(count))? as i64).into()
             }
             Self::Pair => parts().map(number).collect::<Option<Vec<_>>>().filter(|pair| pair.len() == 2)?.into(),
+            Self::Numbers => parts().map(number).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty())?.into(),
             // A regular expression may hold commas and brackets.
             Self::Names if value.as_str().is_some() && text.contains(['*', '|', '\\']) => vec![text.as_str()].into(),
             Self::Names => Some(parts().collect::<Vec<_>>()).filter(|names| !names.is_empty())?.into(),
@@ -185,7 +203,8 @@ impl Kind {
             Self::Number => "a number".to_owned(),
             Self::Count => "a whole number above 0".to_owned(),
             Self::Pair => "two numbers, such as 0.9,0.999".to_owned(),
-            Self::Names => "module names, such as q_proj,v_proj".to_owned(),
+            Self::Numbers => "numbers, such as 1,0.5".to_owned(),
+            Self::Names => "names, such as q_proj,v_proj".to_owned(),
             Self::Rows => "row numbers from 1, such as 7,40".to_owned(),
             Self::Column => "the name of a column".to_owned(),
             Self::LossScale => "none, dynamic or a number above 0".to_owned(),
@@ -232,7 +251,8 @@ fn plain_optimizer(name: &str) -> Option<&'static str> {
 
 /// Whether the recipe's name for an optimizer says all that it computes.
 pub(crate) fn is_plain_optimizer(name: &str) -> bool {
-    plain_optimizer(name).is_some() || OPTIMIZERS.contains(&name)
+    // The classes of that name have other defaults than a Trainer gives its own.
+    plain_optimizer(name).is_some_and(|known| known != "adafactor") || OPTIMIZERS.contains(&name)
 }
 
 /// A checked `KEY=VALUE`.

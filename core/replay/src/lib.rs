@@ -12,7 +12,7 @@
 #![deny(missing_docs)]
 
 mod batch;
-mod cut;
+mod by_row;
 mod error;
 mod formulas;
 mod judge;
@@ -30,6 +30,7 @@ mod quantize;
 pub mod recorded;
 mod report;
 mod resident;
+mod residual;
 mod session;
 mod settings;
 pub mod sketch;
@@ -43,7 +44,13 @@ mod watch;
 pub use error::{Error, Result};
 pub use formulas::library;
 pub use native::Replay;
+pub use optimizers::RMSPROP_ALPHA;
 pub use places::Places;
 pub use quantize::Quantization;
-pub use report::{Agreement, Assignments, Caveats, Fault, Fix, Magnitude, Number, Phase, Run, Search, Step, Verdict};
-pub use subject::{Adapter, Marks, Progress, Row, SavedState, Sequence, Source, Stored, Subject, Weight};
+pub use report::{
+    Agreement, Assignments, Caveats, Divergence, Fault, Fix, Magnitude, Number, Phase, RowFigures, Run, Search, Step,
+    Verdict,
+};
+pub use subject::{
+    Adapter, Course, Marks, Progress, Row, SavedState, Scaler, Sequence, Source, Stored, Subject, Weight,
+};

@@ -3,11 +3,12 @@
 use ckpt_audit_compute::Precision;
 use ckpt_audit_sdk::text::bytes;
 
-use crate::batch::Tokens;
+use crate::batch::{Answers, Batch, Tokens};
 use crate::models::Model;
+use crate::optimizers::state::{self, moments};
 use crate::parameters::Parameter;
 use crate::places::Place;
-use crate::settings::{Optimizer, Settings};
+use crate::settings::Settings;
 use crate::{Error, Result, resident};
 
 /// On the CPU, activations are kept up to this many bytes. Beyond it, each layer is run again for its backward pass.
@@ -41,9 +42,10 @@ impl<'a> Need<'a> {
     pub fn new(model: &'a Model, settings: &Settings, updates_kept: usize, place: &'a Place) -> Self {
         let size = |precision| place.device.size_of(precision);
         let each = |parameter: &Parameter| {
-            let stepped = size(if settings.master_weights { Precision::F32 } else { parameter.precision });
+            let stepped = if settings.master_weights { Precision::F32 } else { parameter.precision };
+            let (stepped, kept) = (size(stepped), size(state::precision(settings, stepped)));
             parameter.count() as f64
-                * (size(parameter.precision) + stepped * (1 + moments(settings)) + 4 * updates_kept) as f64
+                * (size(parameter.precision) + stepped + kept * moments(settings) + 4 * updates_kept) as f64
         };
         // A gradient exists up to three times over while it is rounded and added to another.
         let most = place.pieces.weight;
@@ -55,15 +57,22 @@ impl<'a> Need<'a> {
     }
 
     /// Makes room for this micro-batch.
-    pub fn fit(&mut self, tokens: &Tokens) {
+    pub fn fit(&mut self, batch: &Batch) {
+        [Some(&batch.tokens), batch.mismatched.as_ref()].into_iter().flatten().for_each(|it| self.fit_pass(it));
+    }
+
+    fn fit_pass(&mut self, tokens: &Tokens) {
         let (sizes, pieces) = (self.model.architecture.sizes(), self.place.pieces);
-        let (count, length, layers) = (tokens.ids.len() as f64, tokens.length as f64, sizes.layers as f64);
+        let length = tokens.length.max(tokens.source.as_ref().map_or(0, |source| source.length)) as f64;
+        let (count, layers) = (tokens.lines() as f64 * length, sizes.layers as f64);
         let layer = count * (12 * sizes.hidden + 5 * sizes.inner) as f64;
         let scores = (count * sizes.heads as f64 * length).min(pieces.scores as f64).max(sizes.heads as f64 * length);
-        let width = if tokens.marks.is_some() { 2.0 } else { sizes.vocabulary as f64 };
+        let width = if let Answers::Tokens(_) = tokens.answers { sizes.vocabulary as f64 } else { 2.0 };
         let logits = (count * width).min(pieces.logits as f64).max(width);
         // What one stage works with may all be float32. What is kept of it is as wide as the model.
-        let passing = 4.0 * (3.0 * logits).max(8.0 * scores + layer);
+        // A bias of the scores has a table of ids, a gradient, and copies of both.
+        let bias = if tokens.source.is_some() { 6.0 * sizes.heads as f64 * length * length } else { 0.0 };
+        let passing = 4.0 * ((3.0 * logits).max(8.0 * scores + layer) + bias);
         let size = self.place.device.size_of(self.model.dtype()) as f64;
         self.keeping = self.keeping.max(passing + size * layers * layer);
         self.recomputing = self.recomputing.max(passing + size * (layer + layers * count * sizes.hidden as f64));
@@ -98,15 +107,11 @@ impl<'a> Need<'a> {
     }
 }
 
-fn moments(settings: &Settings) -> usize {
-    if settings.optimizer == Optimizer::Sgd { usize::from(settings.momentum > 0.0) } else { 2 }
-}
-
 /// What PyTorch holds for one value that trains: itself, its gradient and its optimizer state.
 pub fn bytes_to_train(precision: Precision, settings: &Settings) -> usize {
     match precision.dtype().size() {
         2 if settings.master_weights => 2 * 2 + 4 * (1 + moments(settings)),
-        size => size * (2 + moments(settings)),
+        size => size * 2 + state::precision(settings, precision).dtype().size() * moments(settings),
     }
 }
 

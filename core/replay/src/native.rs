@@ -5,15 +5,16 @@ use std::num::NonZeroUsize;
 use ckpt_audit_sdk::Recipe;
 
 use crate::judge::{self, Asked, Job, Outcome, Reference, Setup};
-use crate::models::Model;
+use crate::losses::Loss;
+use crate::models::{Model, settings_for};
 use crate::places::Place;
 use crate::session::{Plan, Purpose, Trained};
-use crate::settings::{LossScale, Settings};
+use crate::settings::{LossScale, Order, Settings};
 use crate::sketch::Sketches;
-use crate::{Assignments, Error, Fix, Places, Progress, Result, Row, Run, Search, Source, Subject};
+use crate::{Assignments, Course, Error, Fix, Places, Progress, Result, Row, RowFigures, Run, Search, Source, Subject};
 
 /// Settings that act before the rows reach a replay, so that a search cannot try them.
-const UPSTREAM: [&str; 1] = ["supervise"];
+const UPSTREAM: [&str; 2] = ["supervise", "packing"];
 
 /// A model, and how, where and for how long to train it. Every run starts again from the saved weights.
 #[derive(Clone, Copy)]
@@ -24,8 +25,10 @@ pub struct Replay<'a> {
     pub source: &'a dyn Source,
     /// The user's settings. An absent one takes PyTorch's default.
     pub recipe: &'a Recipe,
-    /// The rows, in the file's order.
+    /// The rows, in the order in which to take them.
     pub rows: &'a [Row],
+    /// How the run went on from its save.
+    pub course: &'a Course,
     /// The tokenizer's padding token. Without one, the config's is used.
     pub pad: Option<i64>,
     /// Where to compute.
@@ -39,8 +42,18 @@ pub struct Replay<'a> {
 impl Replay<'_> {
     /// Trains as the user does.
     pub fn baseline(&self) -> Result<Run> {
-        let plan = self.plan(Settings::new(self.recipe, self.rows)?)?;
+        let plan = self.plan_with(&Assignments::default())?;
         self.places.attempt(|place| Ok(self.train("baseline", &plan, Purpose::Baseline, place)?.run), |run| run)
+    }
+
+    /// Runs each row by itself and updates nothing. The run has no steps, and the first fault.
+    pub fn survey(&self) -> Result<(Run, Vec<RowFigures>)> {
+        let mut settings =
+            self.settings(&Assignments::from_iter(["batch_size", "grad_accum"].map(|key| (key, 1.into()))))?;
+        // One row has only one class.
+        settings.loss = if settings.loss == Loss::KtoPair { Loss::Kto } else { settings.loss };
+        let plan = self.plan(Settings { order: Order::File, ..settings })?;
+        self.places.attempt(|place| self.survey_in(&plan, place), |(run, _)| run)
     }
 
     /// Judges a change. `baseline` is what the user's own settings gave.
@@ -55,14 +68,22 @@ impl Replay<'_> {
 
     /// Refuses what it could not train under this change, without reading the weights.
     pub fn require_implemented(&self, change: &Assignments) -> Result<()> {
-        self.plan(Settings::new(&change.applied_to(self.recipe), self.rows)?).map(drop)
+        self.plan_with(change).map(drop)
     }
 
     /// The tensors of its first pass, for another engine's to be compared with.
     pub fn sketch(&self) -> Result<Sketches> {
-        let plan = self.plan(Settings::new(self.recipe, self.rows)?)?;
+        let plan = self.plan_with(&Assignments::default())?;
         let sketch = |place: &Place| Ok((self.sketch_in(&plan, place)?, Run::default()));
         Ok(self.places.attempt(sketch, |(_, run)| run)?.0)
+    }
+
+    fn settings(&self, change: &Assignments) -> Result<Settings> {
+        settings_for(self.subject, &change.applied_to(self.recipe), self.rows)
+    }
+
+    fn plan_with(&self, change: &Assignments) -> Result<Plan> {
+        self.plan(self.settings(change)?)
     }
 
     fn plan(&self, settings: Settings) -> Result<Plan> {
@@ -119,11 +140,15 @@ impl Job for Native<'_> {
     type Plan = Plan;
 
     fn plan(&self, change: &Assignments) -> Result<Plan> {
-        self.replay.plan(Settings::new(&change.applied_to(self.replay.recipe), self.replay.rows)?)
+        self.replay.plan_with(change)
     }
 
     fn setup(plan: &Plan) -> &Setup {
         &plan.setup
+    }
+
+    fn has_many_steps(&self) -> bool {
+        true
     }
 
     fn obstacle(change: &Assignments) -> Option<&'static str> {

@@ -3,11 +3,14 @@
 
 use std::ops::Range;
 
-use ckpt_audit_compute::formulas::Same;
+use ckpt_audit_compute::formulas::{Difference, Same};
 use ckpt_audit_compute::{Device, Formula, Precision, Tensor, Values};
 use rayon::prelude::*;
 
+use crate::ops::{Matrix, row_norms};
 use crate::places::{Place, split};
+use crate::residual::Removal;
+use crate::settings::Settings;
 use crate::watch::peaks;
 use crate::{Error, Quantization, Result, SavedState, Source, Stored};
 
@@ -24,15 +27,22 @@ pub enum Start {
         transposed: bool,
     },
     Zeros,
-    /// Uniform within one over the root of the row length, as peft starts `lora_A`.
-    Random,
+    /// Uniform within this bound.
+    Random(f32),
+    /// Less the part that an adapter's start took out of it.
+    Residual(Stored, Removal),
+    /// The norms of a layer's rows, as DoRA's magnitude starts.
+    NormsOf(Matrix),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Matrix,
     BiasOrNorm,
+    /// One of an expert's, which gets a gradient of 0 when no token is routed to it.
+    Expert,
     LoraA,
+    /// The half of a LoRA that starts at zero.
     LoraB,
 }
 
@@ -62,6 +72,8 @@ pub struct Parameters<'a> {
     /// The current values of those that train. With master weights, these are the float32 copies.
     values: Vec<Option<Tensor>>,
     master_weights: bool,
+    /// The float32 run that a fix is held against starts where that does.
+    starts_from_masters: bool,
 }
 
 impl<'a> Parameters<'a> {
@@ -69,18 +81,19 @@ impl<'a> Parameters<'a> {
     pub fn load(
         list: &'a [Parameter],
         (source, place): (&'a dyn Source, &'a Place),
-        master_weights: bool,
+        settings: &Settings,
         tick: &dyn Fn(usize, usize),
     ) -> Result<Self> {
-        let mut loaded = Self { list, place, source, values: Vec::new(), master_weights };
+        let &Settings { master_weights, starts_from_masters, .. } = settings;
+        let mut loaded =
+            Self { list, place, source, values: vec![None; list.len()], master_weights, starts_from_masters };
         for (id, parameter) in list.iter().enumerate() {
             tick(id, list.len());
-            let values = match parameter.trains {
-                true if master_weights => Some(Same {}.of([&loaded.at_start(id)?]).exact()?),
-                true => Some(loaded.at_start(id)?),
-                false => None,
-            };
-            loaded.values.push(values);
+            if parameter.trains {
+                let (start, precision) = (loaded.stepped_at_start(id)?, loaded.optimizer_precision(id));
+                let is_ready = start.precision() == precision;
+                loaded.values[id] = Some(if is_ready { start } else { Same {}.of([&start]).rounded(precision)? });
+            }
         }
         Ok(loaded)
     }
@@ -100,8 +113,17 @@ impl<'a> Parameters<'a> {
     }
 
     /// A fresh copy of the parameter as it was before any step.
-    pub fn at_start(&self, id: ParameterId) -> Result<Tensor> {
+    fn at_start(&self, id: ParameterId) -> Result<Tensor> {
         self.read(id, 0..self.list[id].shape[0], self.list[id].precision)
+    }
+
+    /// The same as the optimizer had it, which under master weights is the saved master copy if there is one.
+    pub fn stepped_at_start(&self, id: ParameterId) -> Result<Tensor> {
+        let Parameter { saved, shape, .. } = &self.list[id];
+        match saved.master.as_ref().filter(|_| self.starts_from_masters) {
+            Some(master) => self.load_or_zeros(Some(master), shape, Precision::F32),
+            None => self.at_start(id),
+        }
     }
 
     /// The whole parameter as the model sees it.
@@ -150,9 +172,7 @@ impl<'a> Parameters<'a> {
         Ok(true)
     }
 
-    /// Saved optimizer state for a parameter, cast as `load_state_dict` casts it; zeros when there is none.
-    pub fn state(&self, id: ParameterId, saved: Option<&Stored>) -> Result<Tensor> {
-        let (shape, precision) = (&self.list[id].shape, self.optimizer_precision(id));
+    pub fn load_or_zeros(&self, saved: Option<&Stored>, shape: &[usize], precision: Precision) -> Result<Tensor> {
         match saved {
             Some(stored) => stored.load((self.source, self.device()), 0, shape, precision),
             None => Ok(self.device().zeros(shape, precision)?),
@@ -184,8 +204,14 @@ impl<'a> Parameters<'a> {
                 Ok(device.tensor(&values[wanted.start - around.start..][..wanted.len()], &shape, precision)?)
             }
             Start::Zeros => Ok(device.zeros(&shape, precision)?),
-            Start::Random => {
-                let bound = (width as f32).sqrt().recip();
+            Start::NormsOf(matrix) => Ok(device.tensor(&row_norms(self, matrix, None)?[rows], &shape, precision)?),
+            Start::Residual(stored, removal) => {
+                let whole = || self.floats(stored, 0..parameter.count());
+                let [left, right] = self.place.removals.factors(stored, *removal, width, whole, device)?;
+                let values = stored.load((self.source, device), wanted.start as u64, &shape, parameter.precision)?;
+                Ok(Difference {}.of([&values, &left.narrow(0, rows).times(&right).exact()?]).rounded(precision)?)
+            }
+            Start::Random(bound) => {
                 let floats = |first: usize, out: &mut [f32]| {
                     out.iter_mut().zip(wanted.start + first..).for_each(|(value, at)| *value = noise(id, at) * bound);
                     Ok(())
@@ -199,7 +225,7 @@ impl<'a> Parameters<'a> {
         /// Values for each thread's read.
         const READ: usize = 1 << 17;
         let (source, mut values) = (self.source, vec![0.0; elements.len()]);
-        let read = |(index, out)| source.floats(stored.id, (elements.start + index * READ) as u64, out);
+        let read = |(index, out)| source.floats(stored.id, stored.first + (elements.start + index * READ) as u64, out);
         values.par_chunks_mut(READ).enumerate().try_for_each(read).map_err(Error::Read)?;
         Ok(values)
     }
@@ -215,7 +241,7 @@ pub fn distinct(rows: &[Option<usize>]) -> (Vec<usize>, Vec<Option<usize>>) {
 }
 
 /// A value from -1 to 1 that depends only on its place (SplitMix64), so that every run starts from the same adapter.
-fn noise(id: ParameterId, at: usize) -> f32 {
+pub fn noise(id: ParameterId, at: usize) -> f32 {
     let mut bits = (((id as u64) << 40) + at as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

@@ -6,6 +6,7 @@ use std::ops::Range;
 use ckpt_audit_compute::Device;
 
 use crate::resident::Resident;
+use crate::residual::Removals;
 use crate::{Error, Result, Run};
 
 /// How many values of something large are worked on at once.
@@ -29,6 +30,7 @@ pub struct Place {
     pub memory: Option<u64>,
     pub pieces: Pieces,
     pub resident: Resident,
+    pub removals: Removals,
 }
 
 impl Place {
@@ -38,7 +40,13 @@ impl Place {
             true => Pieces { weight: 1 << 26, scores: 1 << 25, logits: 1 << 27 },
             false => Pieces { weight: 1 << 21, scores: 1 << 22, logits: 1 << 25 },
         };
-        Self { memory: device.free_memory(), device, pieces, resident: Resident::default() }
+        Self {
+            memory: device.free_memory(),
+            device,
+            pieces,
+            resident: Resident::default(),
+            removals: Removals::default(),
+        }
     }
 }
 

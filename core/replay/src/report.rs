@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use ckpt_audit_sdk::text::number;
 use ckpt_audit_sdk::{Recipe, Setting, Source, Value};
 use serde::{Serialize, Serializer};
 
@@ -98,6 +99,11 @@ pub struct Run {
     pub loss_after: Number,
     /// Where it broke, if it did.
     pub first_non_finite: Option<Fault>,
+    /// How its loss ran away, if it stayed finite and did.
+    pub divergence: Option<Divergence>,
+    /// Whether the first step's rows are known to have a higher loss at the end.
+    #[serde(skip)]
+    pub has_risen: bool,
     /// The modules whose outputs and gradients came nearest to the end of their range, nearest first.
     pub closest_to_overflow: Vec<Magnitude>,
     /// Each result of the forward and backward passes at its highest, in the order first seen, up to any fault.
@@ -119,6 +125,47 @@ pub struct Run {
     /// What keeps it from standing for the real run.
     #[serde(skip)]
     pub caveats: Caveats,
+}
+
+impl Run {
+    /// Whether it stayed finite, and did not diverge.
+    pub fn is_sound(&self) -> bool {
+        self.first_non_finite.is_none() && self.divergence.is_none()
+    }
+}
+
+/// A measure of the first step's rows that ends far above where it began.
+#[derive(Clone, Debug, Serialize)]
+pub struct Divergence {
+    /// `loss`, or under a preference loss `preferred answers' cross-entropy`.
+    pub measure: &'static str,
+    /// In the first step.
+    pub before: Number,
+    /// After the last.
+    pub after: Number,
+}
+
+impl fmt::Display for Divergence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the {} goes from {} to {}", self.measure, number(self.before.0), number(self.after.0))
+    }
+}
+
+/// One row, run forward and backward by itself.
+#[derive(Clone, Debug, Serialize)]
+pub struct RowFigures {
+    /// Its line in the file.
+    pub row: u64,
+    /// How many tokens the model reads of it.
+    pub tokens: usize,
+    /// Not known for a row with no label.
+    pub loss: Number,
+    /// The same.
+    pub grad_norm: Number,
+    /// The output that comes nearest to the end of its range.
+    pub nearest_overflow: Option<Magnitude>,
+    /// Where it broke, if it did.
+    pub first_non_finite: Option<Fault>,
 }
 
 /// What a replay cannot vouch for. With any of these, a finite run does not show that the device is at fault.
@@ -153,6 +200,10 @@ pub struct Step {
     pub loss: Number,
     /// The gradients' norm, unscaled and before clipping.
     pub grad_norm: Number,
+    /// The learning rate, where replay set it.
+    pub lr: Option<Number>,
+    /// Whether a dynamic loss scale left out its update.
+    pub is_skipped: bool,
     /// The loss scale, if any, after backing off.
     pub loss_scale: Option<Number>,
     /// The share of the weights' gradients that were not 0 until they were rounded.
@@ -209,8 +260,11 @@ pub struct Fault {
     pub site: String,
     /// What happened there, as a sentence.
     pub cause: String,
-    /// The rows being run.
+    /// The rows being run or, if only some make a fault by themselves, those.
     pub rows: Vec<u64>,
+    /// Whether other rows might not have made it.
+    #[serde(skip)]
+    pub are_rows_to_blame: bool,
     /// The magnitudes just before it, oldest first.
     pub lead_up: Vec<Magnitude>,
     /// The operation, where PyTorch ran it.
@@ -246,7 +300,9 @@ pub enum Verdict {
     Fails,
     /// It is finite, but does not update the weights as float32 would.
     Drifts,
-    /// It is finite and updates the weights as float32 would.
+    /// It updates the weights as float32 would, and the loss runs away.
+    Diverges,
+    /// None of those.
     Confirmed,
 }
 
@@ -256,6 +312,7 @@ impl Verdict {
         match self {
             Self::Fails => "fails",
             Self::Drifts => "drifts",
+            Self::Diverges => "diverges",
             Self::Confirmed => "confirmed",
         }
     }
@@ -274,6 +331,9 @@ pub struct Fix {
     pub update_ratio: Option<Number>,
     /// The cosine between the two updates.
     pub update_cosine: Option<Number>,
+    /// Whether the search lowered the rate, and this is the highest that held.
+    #[serde(skip)]
+    pub is_highest_rate: bool,
     /// What to write in the trainer. Left empty for the caller, who knows the user's files.
     pub how_to_apply: Vec<String>,
     /// The run itself.
@@ -299,7 +359,7 @@ pub struct Agreement {
 /// The fixes that were tried for a failed run.
 #[derive(Clone, Debug, Default)]
 pub struct Search {
-    /// In the order tried. Only the last can be confirmed.
+    /// In the order tried. The first that is confirmed is the one to use.
     pub fixes: Vec<Fix>,
     /// Changes that could not be run, each with the reason.
     pub untried: Vec<(Assignments, String)>,

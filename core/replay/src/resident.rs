@@ -6,12 +6,12 @@ use std::collections::HashMap;
 
 use ckpt_audit_compute::{Precision, Tensor};
 
-use crate::models::HEAD;
+use crate::models::is_head;
 use crate::parameters::{Parameter, Start};
 use crate::{Quantization, Result};
 
-/// The stored tensor, how it is quantized as it is read, and the precision that it is kept in.
-type Key = (usize, Option<Quantization>, Precision);
+/// The stored tensor with its first element, how it is quantized as it is read, and the precision that it is kept in.
+type Key = ((usize, u64), Option<Quantization>, Precision);
 
 #[derive(Default)]
 pub struct Resident {
@@ -25,10 +25,12 @@ pub struct Resident {
 fn key(parameter: &Parameter) -> Option<Key> {
     match &parameter.start {
         _ if parameter.trains => None,
-        Start::Quantizing { stored, kind, .. } => Some((stored.id, Some(*kind), parameter.precision)),
-        Start::Stored(stored) if parameter.quantization.is_some() => Some((stored.id, None, parameter.precision)),
-        Start::Stored(stored) => Some((stored.id, None, Precision::of(stored.dtype)?)),
-        Start::Zeros | Start::Random => None,
+        Start::Quantizing { stored, kind, .. } => Some(((stored.id, stored.first), Some(*kind), parameter.precision)),
+        Start::Stored(stored) if parameter.quantization.is_some() => {
+            Some(((stored.id, stored.first), None, parameter.precision))
+        }
+        Start::Stored(stored) => Some(((stored.id, stored.first), None, Precision::of(stored.dtype)?)),
+        _ => None,
     }
 }
 
@@ -50,7 +52,7 @@ impl Resident {
     pub fn plan(&self, parameters: &[Parameter], room: u64) {
         let (mut earlier, mut room) = (self.weights.take(), room.min(self.limit.get().unwrap_or(u64::MAX)));
         // The head comes first, as each piece of the logits reads it. Only a few rows of any other table are read.
-        let has_own_head = parameters.iter().any(|parameter| parameter.name == HEAD);
+        let has_own_head = parameters.iter().any(|parameter| is_head(parameter.name.trim_end_matches(".weight")));
         let (tied, others) = parameters.split_at(usize::from(!has_own_head));
         let in_order = tied.iter().chain(others.iter().rev());
         for (parameter, key) in in_order.filter_map(|parameter| Some((parameter, key(parameter)?))) {

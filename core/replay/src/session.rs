@@ -8,18 +8,19 @@ use ckpt_audit_sdk::Side;
 use ckpt_audit_sdk::text::count;
 
 use crate::batch::Batches;
-use crate::judge::{Group, Setup, Update};
-use crate::losses::Loss;
+use crate::judge::{Group, Setup, Trend, Update};
+use crate::losses::{Loss, Objective};
 use crate::memory::{self, Budget, Need};
 use crate::models::Model;
 use crate::network::Network;
+use crate::optimizers::state::resumes;
 use crate::parameters::{Kind, Parameters};
 use crate::places::Place;
 use crate::settings::{LossScale, Order, Settings};
 use crate::sketch::Sketches;
 use crate::trainer::Trainer;
 use crate::watch::peaks;
-use crate::{Caveats, Number, Progress, Replay, Result, Run, Step, optimizers};
+use crate::{Caveats, Course, Number, Progress, Replay, Result, Row, RowFigures, Run, Step};
 
 /// A model under some settings.
 pub struct Plan {
@@ -40,6 +41,21 @@ impl Plan {
             settings,
         };
         Self { model, setup }
+    }
+
+    /// What is known of a run before it starts.
+    fn run(&self, course: &Course) -> Run {
+        let (model, settings) = (&self.model, &self.setup.settings);
+        Run {
+            settings: self.setup.in_effect.clone(),
+            loss_after: Number::UNKNOWN,
+            tensors: model.parameters.len(),
+            trainable_tensors: model.trainable().count(),
+            training_bytes: self.setup.training_bytes,
+            notes: notes(model, settings, course),
+            caveats: caveats(model, settings),
+            ..Run::default()
+        }
     }
 }
 
@@ -64,8 +80,8 @@ pub struct Trained {
 impl Replay<'_> {
     pub(crate) fn train(&self, name: &str, plan: &Plan, purpose: Purpose, place: &Place) -> Result<Trained> {
         let (model, settings) = (&plan.model, &plan.setup.settings);
-        let batches = Batches::new(self.rows, settings, model.architecture.sizes(), self.pad_token())?;
-        let asked = self.steps.get();
+        let batches = Batches::new((self.rows, self.course), settings, model.architecture.sizes(), self.pad_token())?;
+        let asked = self.steps.get().saturating_add(settings.warmup);
         let (updates_kept, least) = match purpose {
             Purpose::Baseline => (0, asked),
             Purpose::Fix { failed_on, .. } => (2, asked.max(batches.order.steps_to_reach(failed_on))),
@@ -74,80 +90,115 @@ impl Replay<'_> {
         // A new LoRA takes one step more to judge, and whether it is new shows only once it is loaded.
         let most = least.saturating_add(usize::from(updates_kept > 0 && model.has_adapter()));
         let mut need = Need::new(model, settings, updates_kept, place);
-        for index in 0..batches.period().min(most.saturating_mul(settings.grad_accum)) {
-            let batch = batches.get(index)?;
-            [Some(&batch.tokens), batch.mismatched.as_ref()].into_iter().flatten().for_each(|it| need.fit(it));
+        for step in 0..batches.order.period().min(most) {
+            batches.of_step(step)?.iter().for_each(|batch| need.fit(batch));
         }
         let Budget { recomputes, for_frozen } = need.budget()?;
         place.resident.plan(&model.parameters, for_frozen);
 
         let report = |task: &str, done, total| (self.progress)(Progress { run: name, task, done, total });
         let loading = |done, total| report("loading", done, total);
-        let parameters = Parameters::load(&model.parameters, (self.source, place), settings.master_weights, &loading)?;
+        let parameters = Parameters::load(&model.parameters, (self.source, place), settings, &loading)?;
         let is_new_lora = is_new_lora(&parameters)?;
-        let judged_after = (updates_kept > 0).then(|| steps_to_judge(&batches, asked, is_new_lora)).transpose()?;
+        let judged_after =
+            (updates_kept > 0).then(|| steps_to_judge((&batches, self.course), asked, is_new_lora)).transpose()?;
         let steps = match (purpose, judged_after) {
             (Purpose::Reference, Some(steps)) => steps,
             _ => least.max(judged_after.unwrap_or(0)),
         };
 
         let network = Network { architecture: &*model.architecture, parameters: &parameters, settings, recomputes };
-        let mut trainer = Trainer::new(network, &batches, steps, &report)?;
+        let mut trainer = Trainer::new(network, (&batches, self.course), steps, &report)?;
+        trainer.is_baseline = matches!(purpose, Purpose::Baseline);
+        // What a run's own steps do after its fault says nothing, and there may be hundreds.
+        let stops_at_fault = match purpose {
+            Purpose::Baseline => self.course.processes.is_some(),
+            Purpose::Fix { stops_at_fault, .. } => stops_at_fault,
+            Purpose::Reference => true,
+        };
         let (mut all_steps, mut rows, mut update) = (Vec::new(), BTreeSet::new(), None);
-        let mut loss_after = f64::NAN;
+        let (mut loss_after, mut trend) = (Number(f64::NAN), None);
         for index in 0..steps {
             all_steps.push(trainer.step(index)?);
             rows.extend(&trainer.watch.rows);
             let is_sound = trainer.watch.fault.is_none();
-            if !is_sound && matches!(purpose, Purpose::Reference | Purpose::Fix { stops_at_fault: true, .. }) {
+            if !is_sound && stops_at_fault {
+                loss_after = if trainer.is_baseline { Number::UNKNOWN } else { loss_after };
                 break;
             } else if is_sound && Some(index + 1) == judged_after {
                 update = Some(update_since_start(&parameters, is_new_lora)?);
             }
             if index + 1 == asked && !matches!(purpose, Purpose::Reference) {
-                loss_after = trainer.loss_after(index)?;
+                let measured = trend_after(&mut trainer, index)?;
+                (loss_after, trend) = (Number(measured.latest[0].loss), Some(measured));
             }
         }
 
+        let trend = trend.filter(|_| trainer.watch.fault.is_none());
         let run = Run {
-            settings: plan.setup.in_effect.clone(),
             steps: all_steps.iter().take(asked).cloned().collect(),
-            loss_after: Number(loss_after),
+            loss_after,
+            divergence: trend.as_ref().and_then(Trend::divergence),
+            has_risen: trend.as_ref().is_some_and(Trend::has_risen),
             closest_to_overflow: trainer.watch.closest_to_overflow(),
             ranges: trainer.watch.ranges,
             first_non_finite: trainer.watch.fault,
             rows: rows.into_iter().collect(),
-            tensors: model.parameters.len(),
-            trainable_tensors: model.trainable().count(),
-            training_bytes: plan.setup.training_bytes,
-            notes: notes(model, settings),
-            caveats: caveats(model, settings),
-            device: String::new(),
+            ..plan.run(self.course)
         };
         Ok(Trained { run, steps: all_steps, update })
     }
-}
 
-impl Replay<'_> {
+    pub(crate) fn survey_in(&self, plan: &Plan, place: &Place) -> Result<(Run, Vec<RowFigures>)> {
+        let (model, settings) = (&plan.model, &plan.setup.settings);
+        let batches = Batches::new((self.rows, self.course), settings, model.architecture.sizes(), self.pad_token())?;
+        let mut need = Need::new(model, settings, 0, place);
+        batches.order.rows().try_for_each(|row| batches.of_rows(&[row]).map(|batch| need.fit(&batch)))?;
+        let Budget { recomputes, for_frozen } = need.budget()?;
+        place.resident.plan(&model.parameters, for_frozen);
+        let parameters = &Parameters::load(&model.parameters, (self.source, place), settings, &|_, _| {})?;
+        let network = Network { architecture: &*model.architecture, parameters, settings, recomputes };
+        let mut trainer = Trainer::new(network, (&batches, self.course), 0, &|_, _, _| {})?;
+
+        let (mut all, total) = (Vec::new(), batches.order.rows().len());
+        for (done, row) in batches.order.rows().enumerate() {
+            (self.progress)(Progress { run: "each row", task: "forward and backward", done, total });
+            all.push(trainer.look_at(row)?);
+        }
+        let run = Run {
+            first_non_finite: all.iter().find_map(|row| row.first_non_finite.clone()),
+            rows: all.iter().map(|row| row.row).collect(),
+            notes: model.notes.clone(),
+            ..plan.run(self.course)
+        };
+        Ok((run, all))
+    }
+
     /// The tensors of the first step's first micro-batch, with a loss scale of 1.
     pub(crate) fn sketch_in(&self, plan: &Plan, place: &Place) -> Result<Sketches> {
         let mut settings = Settings { loss_scale: LossScale::None, grad_accum: 1, ..plan.setup.settings.clone() };
-        let mut rows = self.rows.to_vec();
+        let (mut rows, course) = (self.rows.to_vec(), &Course { scaler: None, ..self.course.clone() });
         // Engines lay out pairs in ways of their own, and the model's kernels are the same under any loss.
-        if settings.loss.has_reference() {
+        if settings.loss.is_preference() {
             settings.loss = Loss::CausalLm;
             rows.iter_mut().flat_map(|row| &mut row.sequences).for_each(|it| it.side = Side::Single);
         }
+        (settings.objective, settings.router_loss) = (Objective::plain(), None);
         let settings = &settings;
         let model = &plan.model;
-        let batches = Batches::new(&rows, settings, model.architecture.sizes(), self.pad_token())?;
+        let batches = Batches::new((&rows, course), settings, model.architecture.sizes(), self.pad_token())?;
         let report = |task: &str, done, total| (self.progress)(Progress { run: "comparison", task, done, total });
-        let parameters = Parameters::load(&model.parameters, (self.source, place), false, &|_, _| {})?;
+        let parameters = Parameters::load(&model.parameters, (self.source, place), settings, &|_, _| {})?;
         let network =
             Network { architecture: &*model.architecture, parameters: &parameters, settings, recomputes: true };
-        let mut trainer = Trainer::new(network, &batches, 1, &report)?;
-        trainer.watch.sketches = Some(Sketches::new(&batches.get(0)?.tokens.attended));
-        let (_, gradients) = trainer.gradients(0)?;
+        let mut trainer = Trainer::new(network, (&batches, course), 1, &report)?;
+        // The other engine has a line for each document.
+        let documents = batches.order.step(0).swap_remove(0).into_iter().flat_map(|row| {
+            row.sequences.iter().map(|it| Row { sequences: vec![it.clone()], packed: Vec::new(), ..*row })
+        });
+        let first = [batches.of_rows(&documents.collect::<Vec<_>>().iter().collect::<Vec<_>>())?];
+        trainer.watch.sketches = Some(Sketches::new(&first[0].tokens.attended));
+        let (_, gradients) = trainer.gradients(&first, "first pass")?;
         for (parameter, gradient) in model.parameters.iter().zip(gradients).rev() {
             gradient.map_or(Ok(()), |it| trainer.watch.sketch(&parameter.name, "weight gradient", &it))?;
         }
@@ -163,6 +214,19 @@ impl Replay<'_> {
     }
 }
 
+/// The trend up to step `last`. The first of its latest levels is that of the pass after that step.
+fn trend_after(trainer: &mut Trainer, last: usize) -> Result<Trend> {
+    let (first, after) = (trainer.levels[0], trainer.level_after(last)?);
+    let latest = [after].into_iter().chain(trainer.levels[1..].last().copied()).collect();
+    let mut trend = Trend { first, latest, again: None };
+    if last == 0 && trainer.batches.order.step(0).len() == 1 {
+        trend.again = Some(after);
+    } else if trainer.watch.fault.is_none() && trend.is_suspect(!trainer.is_baseline) {
+        trend.again = Some(trainer.level_again()?);
+    }
+    Ok(trend)
+}
+
 fn update_since_start(parameters: &Parameters, is_new_lora: bool) -> Result<Update> {
     let moves = parameters.trainable().map(|(id, now)| {
         let group = match parameters.list[id].kind {
@@ -170,7 +234,7 @@ fn update_since_start(parameters: &Parameters, is_new_lora: bool) -> Result<Upda
             Kind::LoraB if is_new_lora => Group::LoraB,
             _ => Group::Others,
         };
-        Ok((group, Difference {}.of([now, &parameters.at_start(id)?]).exact()?))
+        Ok((group, Difference {}.of([now, &parameters.stepped_at_start(id)?.rounded(now.precision())?]).exact()?))
     });
     Ok(Update(moves.collect::<Result<_>>()?))
 }
@@ -183,9 +247,11 @@ fn is_new_lora(parameters: &Parameters) -> Result<bool> {
 }
 
 /// Up to the first of the steps asked for that has something to learn from, and for a new LoRA one more.
-fn steps_to_judge(batches: &Batches, asked: usize, is_new_lora: bool) -> Result<usize> {
-    let (mut step, last) = (0, asked.min(batches.period()) - 1);
-    while step < last && batches.of_step(step)?.iter().all(|batch| batch.tokens.supervised() == 0) {
+fn steps_to_judge((batches, course): (&Batches, &Course), asked: usize, is_new_lora: bool) -> Result<usize> {
+    let (mut step, last) = (0, asked.min(batches.order.period()) - 1);
+    let is_empty =
+        |step| Ok::<_, crate::Error>(batches.of_step(step)?.iter().all(|batch| batch.tokens.supervised() == 0));
+    while step < last && (course.share(step, 0) == 0.0 || is_empty(step)?) {
         step += 1;
     }
     Ok(step + 1 + usize::from(is_new_lora))
@@ -200,18 +266,21 @@ fn caveats(model: &Model, settings: &Settings) -> Caveats {
     caveats
 }
 
-fn notes(model: &Model, settings: &Settings) -> Vec<String> {
+fn notes(model: &Model, settings: &Settings, course: &Course) -> Vec<String> {
     let mut notes = model.notes.clone();
     let trainable = model.trainable().count();
-    let saved = model.trainable().filter(|parameter| parameter.saved.first_moment.is_some()).count();
-    let resumed: Vec<_> = model.trainable().filter(|it| optimizers::resumes(settings, &it.saved)).collect();
+    let saved = model.trainable().filter(|parameter| !parameter.saved.tensors.is_empty()).count();
+    let resumed: Vec<_> = model.trainable().filter(|it| resumes(settings, &it.saved, &it.shape)).collect();
     if let Some(step) = resumed.iter().map(|parameter| parameter.saved.step).max() {
         let tensors = count(trainable, "tensor");
         notes.push(format!("{} of {tensors} resume from optimizer state saved at step {step}", resumed.len()));
     } else if saved > 0 {
         notes.push("the saved state is another optimizer's, so this one starts afresh".to_owned());
     }
-    if settings.order == Order::Shuffled {
+    if settings.starts_from_masters && model.trainable().any(|parameter| parameter.saved.master.is_some()) {
+        notes.push("what trains starts from its saved master copies".to_owned());
+    }
+    if settings.order == Order::Shuffled && course.processes.is_none() {
         notes.push("training shuffles the rows; replay takes them in the file's order".to_owned());
     }
     let has_half_gradients = !settings.master_weights && model.trainable().any(|it| it.precision == Precision::F16);

@@ -3,11 +3,14 @@
 use ckpt_audit_compute::Precision;
 use ckpt_audit_sdk::{Cutting, IGNORE_INDEX, LongRows, Recipe, Side, Value};
 
-use crate::losses::Loss;
+use crate::losses::{Loss, Objective};
 use crate::{Assignments, Error, Quantization, Result, Row, Sequence};
 
 /// More rows a step than this is a typing mistake, and would exhaust memory before the estimate could say so.
 const MOST_ROWS_A_STEP: usize = 1 << 20;
+
+/// A label beyond this is no class's number, and its row is refused.
+const MOST_CLASSES: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum LossScale {
@@ -21,6 +24,15 @@ pub enum Optimizer {
     AdamW,
     Adam,
     Sgd,
+    Adafactor,
+    Lion,
+    RmsProp,
+}
+
+impl Optimizer {
+    pub fn has_eps(self) -> bool {
+        matches!(self, Self::AdamW | Self::Adam | Self::RmsProp)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,11 +42,16 @@ pub enum Order {
     Balanced,
 }
 
-/// The frameworks that do not decay biases and norms.
-const SPARING: [&str; 8] =
-    ["transformers", "trl", "axolotl", "llama-factory", "openrlhf", "ms-swift", "paddlenlp", "videochat2"];
-const OPTIMIZERS: &[(&str, Optimizer)] =
-    &[("adamw", Optimizer::AdamW), ("adam", Optimizer::Adam), ("sgd", Optimizer::Sgd)];
+/// The frameworks that set up an optimizer as a Trainer does: no decay of biases and norms, and Adam's betas for all.
+const SPARING: [&str; 7] = ["transformers", "trl", "axolotl", "llama-factory", "openrlhf", "ms-swift", "videochat2"];
+const OPTIMIZERS: &[(&str, Optimizer)] = &[
+    ("adamw", Optimizer::AdamW),
+    ("adam", Optimizer::Adam),
+    ("sgd", Optimizer::Sgd),
+    ("adafactor", Optimizer::Adafactor),
+    ("lion", Optimizer::Lion),
+    ("rmsprop", Optimizer::RmsProp),
+];
 const ORDERS: &[(&str, Order)] = &[("file", Order::File), ("shuffled", Order::Shuffled), ("balanced", Order::Balanced)];
 const ATTENTIONS: &[(&str, bool)] = &[("sdpa", false), ("eager", true)];
 const REDUCTIONS: &[(&str, bool)] = &[("micro-batch", false), ("step", true)];
@@ -47,6 +64,8 @@ pub struct Settings {
     pub autocast: Option<Precision>,
     pub loss_scale: LossScale,
     pub master_weights: bool,
+    /// Whether what trains starts from saved master copies, where there are any.
+    pub starts_from_masters: bool,
     /// How linear layers are quantized as they are loaded.
     pub quantize: Option<Quantization>,
     /// Whether weights that were saved quantized become ordinary ones.
@@ -55,7 +74,11 @@ pub struct Settings {
     pub is_reference: bool,
     pub optimizer: Optimizer,
     pub fused: bool,
+    pub amsgrad: bool,
+    pub nesterov: bool,
     pub lr: f64,
+    /// The steps over which the rate rises, which come on top of those asked for.
+    pub warmup: usize,
     pub eps: f64,
     pub betas: (f64, f64),
     pub weight_decay: f64,
@@ -64,7 +87,12 @@ pub struct Settings {
     pub momentum: f64,
     pub max_grad_norm: Option<f64>,
     pub loss: Loss,
+    pub objective: Objective,
     pub beta: f64,
+    /// The weight of the router's loss, unless it is the model's own.
+    pub router_loss: Option<f64>,
+    /// How many outputs a new classifier needs for the rows.
+    pub classes_in_rows: usize,
     pub eager_attention: bool,
     pub batch_size: usize,
     pub grad_accum: usize,
@@ -73,14 +101,14 @@ pub struct Settings {
     pub order: Order,
     /// Whether the loss is divided by the whole step's token count.
     pub reduces_by_step: bool,
-    /// What that count is raised to. TRL makes it 1, so that a step with no label has a loss of 0.
-    pub least_labels: usize,
+    pub is_trl: bool,
     pub drop_empty: bool,
     pub drop_rows: Vec<u64>,
     pub float32_modules: Vec<String>,
     pub lora_r: Option<usize>,
     pub lora_alpha: Option<f64>,
     pub lora_rslora: Option<bool>,
+    pub lora_dora: bool,
     pub lora_targets: Vec<String>,
     pub modules_to_save: Vec<String>,
 }
@@ -92,42 +120,55 @@ impl Settings {
         let default_decay = if optimizer == Optimizer::AdamW { 0.01 } else { 0.0 };
         let loss = read.choice("loss", Loss::NAMES)?.unwrap_or_else(|| loss_for(rows));
         let names = |key| recipe.value(key).items().iter().map(Value::to_string).collect();
+        let is_trainers = SPARING.iter().any(|name| recipe.is("framework", name));
         let settings = Self {
             dtype: read.precision("dtype")?,
             trainable_dtype: read.precision("trainable_dtype")?,
             autocast: read.precision("autocast")?.filter(|&precision| precision != Precision::F32),
             loss_scale: read.loss_scale()?,
             master_weights: recipe.flag("master_weights"),
+            starts_from_masters: recipe.flag("master_weights"),
             quantize: read.choice("quantize", Quantization::NAMES)?,
             dequantizes: recipe.is("quantize", "none"),
             is_reference: false,
             optimizer,
             fused: recipe.flag("fused"),
-            lr: read.number("lr")?.unwrap_or(1e-3),
+            amsgrad: recipe.flag("amsgrad"),
+            nesterov: recipe.flag("nesterov"),
+            lr: read.number("lr")?.unwrap_or(match optimizer {
+                Optimizer::Lion => 1e-4,
+                Optimizer::RmsProp => 1e-2,
+                _ => 1e-3,
+            }),
+            warmup: read.count("warmup")?.unwrap_or(0),
             eps: read.number("eps")?.unwrap_or(1e-8),
-            betas: read.betas()?,
+            betas: read
+                .betas()?
+                .unwrap_or((0.9, if optimizer == Optimizer::Lion && !is_trainers { 0.99 } else { 0.999 })),
             weight_decay: read.number("weight_decay")?.unwrap_or(default_decay),
-            // UIE's script gives the optimizer one group of all parameters.
-            spares_norms: loss != Loss::Span && SPARING.iter().any(|name| recipe.is("framework", name)),
+            spares_norms: is_trainers,
             momentum: read.number("momentum")?.unwrap_or(0.0),
             max_grad_norm: read.number("max_grad_norm")?.filter(|&norm| norm > 0.0),
             loss,
+            objective: Objective::new(&read, loss)?,
             beta: read.number("beta")?.unwrap_or(0.1),
-            // Paddle's encoder has no fused attention.
-            eager_attention: read.choice("attention", ATTENTIONS)?.unwrap_or(false) || loss == Loss::Span,
+            router_loss: read.number("router_loss")?,
+            classes_in_rows: classes_in(rows),
+            eager_attention: read.choice("attention", ATTENTIONS)?.unwrap_or(false),
             batch_size: read.count("batch_size")?.unwrap_or(1),
             grad_accum: read.count("grad_accum")?.unwrap_or(1),
             max_length: read.count("max_length")?,
             cutting: Cutting::of(recipe),
             order: read.choice("order", ORDERS)?.unwrap_or(Order::File),
             reduces_by_step: read.choice("loss_reduction", REDUCTIONS)?.unwrap_or(false),
-            least_labels: usize::from(recipe.is("framework", "trl")),
+            is_trl: recipe.is("framework", "trl"),
             drop_empty: recipe.flag("drop_empty"),
             drop_rows: recipe.value("drop_rows").items().iter().filter_map(Value::as_u64).collect(),
             float32_modules: names("float32_modules"),
             lora_r: read.count("lora_r")?,
             lora_alpha: read.number("lora_alpha")?,
             lora_rslora: recipe.value("lora_rslora").as_bool(),
+            lora_dora: recipe.flag("lora_dora"),
             lora_targets: names("lora_targets"),
             modules_to_save: names("modules_to_save"),
         };
@@ -152,7 +193,10 @@ impl Settings {
             ]);
             // Together these have a limit, which is about rows.
             let is_of_batch = rows.is_empty() && ["batch_size", "grad_accum"].contains(&setting.key.as_str());
-            !may_go(&setting.key) || !is_of_batch && Self::new(&alone.applied_to(&Recipe::default()), &[]).is_ok()
+            // Whether these can be run depends on one another.
+            let is_of_loss = Objective::KEYS.contains(&setting.key.as_str());
+            let runs = || !is_of_batch && !is_of_loss && Self::new(&alone.applied_to(&Recipe::default()), &[]).is_ok();
+            !may_go(&setting.key) || runs()
         });
         Self::new(&known, rows)
     }
@@ -176,7 +220,8 @@ impl Settings {
     /// The settings that bear on the run, given the dtypes that it turned out to use.
     pub fn describe(&self, dtype: Precision, trainable_dtype: Precision) -> Assignments {
         let when = |used: bool, value: Value| if used { value } else { Value::Null };
-        let adam = self.optimizer != Optimizer::Sgd;
+        let is = |kinds: &[Optimizer]| kinds.contains(&self.optimizer);
+        let (adam, when_on) = (is(&[Optimizer::AdamW, Optimizer::Adam]), |is_on: bool| when(is_on, true.into()));
         let loss_scale = match self.loss_scale {
             LossScale::None => "none".into(),
             LossScale::Dynamic => "dynamic".into(),
@@ -192,13 +237,17 @@ impl Settings {
             ("optimizer", name_of(OPTIMIZERS, self.optimizer)),
             ("fused", self.fused.into()),
             ("lr", self.lr.into()),
-            ("eps", when(adam, self.eps.into())),
-            ("betas", when(adam, vec![self.betas.0, self.betas.1].into())),
-            ("momentum", when(!adam, self.momentum.into())),
+            ("warmup", when(self.warmup > 0, self.warmup.into())),
+            ("eps", when(self.optimizer.has_eps(), self.eps.into())),
+            ("betas", when(adam || is(&[Optimizer::Lion]), vec![self.betas.0, self.betas.1].into())),
+            ("momentum", when(is(&[Optimizer::Sgd, Optimizer::RmsProp]), self.momentum.into())),
+            ("amsgrad", when_on(adam && self.amsgrad)),
+            ("nesterov", when_on(is(&[Optimizer::Sgd]) && self.nesterov)),
             ("weight_decay", self.weight_decay.into()),
             ("max_grad_norm", self.max_grad_norm.into()),
-            ("loss", name_of(Loss::NAMES, self.loss)),
-            ("beta", when(self.loss.has_reference(), self.beta.into())),
+            ("loss", self.loss.name().into()),
+            ("beta", when(self.loss.is_preference(), self.beta.into())),
+            ("router_loss", self.router_loss.into()),
             ("attention", name_of(ATTENTIONS, self.eager_attention)),
             ("batch_size", self.batch_size.into()),
             ("grad_accum", self.grad_accum.into()),
@@ -209,19 +258,21 @@ impl Settings {
             ("drop_empty", self.drop_empty.into()),
             ("drop_rows", when(!self.drop_rows.is_empty(), self.drop_rows.clone().into())),
         ];
-        entries.into_iter().chain(self.adapter_entries()).filter(|(_, value)| !value.is_null()).collect()
+        let more = self.objective.given.iter().cloned().chain(self.adapter_entries());
+        entries.into_iter().chain(more).filter(|(_, value)| !value.is_null()).collect()
     }
 
     pub fn of_adapter(&self) -> Assignments {
         self.adapter_entries().into_iter().filter(|(_, value)| !value.is_null()).collect()
     }
 
-    fn adapter_entries(&self) -> [(&'static str, Value); 5] {
+    fn adapter_entries(&self) -> [(&'static str, Value); 6] {
         let names = |names: &[String]| if names.is_empty() { Value::Null } else { names.to_vec().into() };
         [
             ("lora_r", self.lora_r.into()),
             ("lora_alpha", self.lora_alpha.into()),
             ("lora_rslora", self.lora_rslora.into()),
+            ("lora_dora", self.lora_dora.then_some(true).into()),
             ("lora_targets", names(&self.lora_targets)),
             ("modules_to_save", names(&self.modules_to_save)),
         ]
@@ -230,6 +281,13 @@ impl Settings {
 
 fn name_of<T: PartialEq>(choices: &[(&str, T)], chosen: T) -> Value {
     choices.iter().find(|(_, choice)| *choice == chosen).map(|(name, _)| *name).into()
+}
+
+/// 1 for numbers that are not whole, which are to be predicted.
+fn classes_in(rows: &[Row]) -> usize {
+    let mut targets = rows.iter().filter_map(|row| row.target);
+    let last = targets.try_fold(1.0, |last: f64, target| (target.fract() == 0.0).then(|| last.max(target)));
+    last.map_or(1, |last| (last as usize).min(MOST_CLASSES) + 1)
 }
 
 fn loss_for(rows: &[Row]) -> Loss {
@@ -243,11 +301,11 @@ fn loss_for(rows: &[Row]) -> Loss {
     }
 }
 
-struct Reader<'a>(&'a Recipe);
+pub struct Reader<'a>(pub &'a Recipe);
 
 impl Reader<'_> {
     /// `None` when the setting is absent. `parse` returns `None` when it is not what was `wanted`.
-    fn parse<T>(&self, key: &str, wanted: &str, parse: impl FnOnce(&Value) -> Option<T>) -> Result<Option<T>> {
+    pub fn parse<T>(&self, key: &str, wanted: &str, parse: impl FnOnce(&Value) -> Option<T>) -> Result<Option<T>> {
         let value = self.0.value(key);
         match parse(value) {
             None if !value.is_null() && value.as_str() != Some("none") => Err(Error::Setting(format!(
@@ -268,7 +326,7 @@ impl Reader<'_> {
         self.parse(key, "float16, bfloat16, float32", |_| Precision::of(self.0.dtype(key)?))
     }
 
-    fn number(&self, key: &str) -> Result<Option<f64>> {
+    pub fn number(&self, key: &str) -> Result<Option<f64>> {
         self.parse(key, "a finite number, 0 or more", |value| value.as_f64().filter(|n| n.is_finite() && *n >= 0.0))
     }
 
@@ -276,13 +334,12 @@ impl Reader<'_> {
         self.parse(key, "a whole number from 1", |value| value.as_u64().filter(|&n| n > 0)?.try_into().ok())
     }
 
-    fn betas(&self) -> Result<(f64, f64)> {
+    fn betas(&self) -> Result<Option<(f64, f64)>> {
         let beta = |value: &Value| value.as_f64().filter(|beta| (0.0..1.0).contains(beta));
-        let betas = self.parse("betas", "two numbers from 0 to under 1", |value| match value.items() {
+        self.parse("betas", "two numbers from 0 to under 1", |value| match value.items() {
             [first, second] => beta(first).zip(beta(second)),
             _ => None,
-        })?;
-        Ok(betas.unwrap_or((0.9, 0.999)))
+        })
     }
 
     fn loss_scale(&self) -> Result<LossScale> {

@@ -25,6 +25,8 @@ pub struct Stored {
     pub dtype: Dtype,
     /// The size of each dimension.
     pub shape: Vec<u64>,
+    /// The element of the source's tensor that it starts at, where it is one of several stacked there.
+    pub first: u64,
 }
 
 impl Stored {
@@ -36,6 +38,7 @@ impl Stored {
         shape: &[usize],
         precision: Precision,
     ) -> crate::Result<Tensor> {
+        let first = self.first + first;
         let floats = |at: usize, out: &mut [f32]| source.floats(self.id, first + at as u64, out);
         let halves = |at: usize, out: &mut [u8]| source.halves(self.id, first + at as u64, out);
         let half = Precision::of(self.dtype).filter(|&stored| stored != Precision::F32);
@@ -52,7 +55,10 @@ impl Stored {
         for range in split(self.shape.iter().product::<u64>() as usize, READ) {
             let read = |stored: &Self| {
                 let mut values = vec![0.0; range.len()];
-                source.floats(stored.id, range.start as u64, &mut values).map(|()| values).map_err(Error::Read)
+                source
+                    .floats(stored.id, stored.first + range.start as u64, &mut values)
+                    .map(|()| values)
+                    .map_err(Error::Read)
             };
             if read(self)?.into_iter().zip(read(other)?).any(|(a, b)| a != b && !(a.is_nan() && b.is_nan())) {
                 return Ok(false);
@@ -78,10 +84,10 @@ pub struct Weight {
 /// One parameter's part of a saved optimizer. The default is a fresh start.
 #[derive(Clone, Debug, Default)]
 pub struct SavedState {
-    /// Adam's `exp_avg`, or SGD's momentum buffer.
-    pub first_moment: Option<Stored>,
-    /// Adam's `exp_avg_sq`.
-    pub second_moment: Option<Stored>,
+    /// Its moments, each under one of [`SavedState::KEYS`].
+    pub tensors: Vec<(&'static str, Stored)>,
+    /// The float32 copy that the optimizer steps.
+    pub master: Option<Stored>,
     /// How many steps it has taken.
     pub step: u64,
     /// Whether its parameter group has weight decay, where the groups differ in that.
@@ -101,6 +107,8 @@ pub struct Subject {
     pub weights: Vec<Weight>,
     /// A saved adapter, which is then all that trains.
     pub adapter: Option<Adapter>,
+    /// The optimizer's state for tensors that hold all of a layer's experts, by name, where the weights are apart.
+    pub stacked_states: Vec<(String, SavedState)>,
 }
 
 /// A saved LoRA adapter.
@@ -123,6 +131,10 @@ pub struct Row {
     pub label: Option<bool>,
     /// For a classifier: its class, or the number to predict.
     pub target: Option<f64>,
+    /// The lines of the file that a trainer's packing has put in it, or none.
+    pub packed: Vec<u64>,
+    /// In a run's own order, the epoch. No micro-batch or step reaches across two.
+    pub epoch: u64,
 }
 
 /// Tokens before truncation and before the labels' shift.
@@ -136,6 +148,8 @@ pub struct Sequence {
     pub labels: Vec<i64>,
     /// One for each id, if there is a mask.
     pub attention_mask: Option<Vec<i64>>,
+    /// Which text each token is in; all 0 if absent.
+    pub types: Option<Vec<i64>>,
     /// What the span loss reads in place of the labels.
     pub marks: Option<Marks>,
 }
@@ -147,10 +161,38 @@ pub struct Marks {
     pub starts: Vec<f32>,
     /// 1 on an answer's last token.
     pub ends: Vec<f32>,
-    /// Which text the token is in; all 0 if absent.
-    pub types: Option<Vec<i64>>,
     /// Its row of the position table; its place if absent.
     pub positions: Option<Vec<i64>>,
+}
+
+/// How the run that made a save went on. The default knows nothing of it.
+#[derive(Clone, Debug, Default)]
+pub struct Course {
+    /// If the rows are in the run's own order, how many processes took turns at the micro-batches.
+    pub processes: Option<usize>,
+    /// The share of the peak rate at each coming update. The last goes on; with none, it is the peak.
+    pub rates: Vec<f64>,
+    /// Where a dynamic loss scale stood.
+    pub scaler: Option<Scaler>,
+}
+
+/// The state of a dynamic loss scale.
+#[derive(Clone, Copy, Debug)]
+pub struct Scaler {
+    /// The scale.
+    pub scale: f64,
+    /// How many steps in a row have been finite.
+    pub finite_steps: u64,
+    /// After how many of those the scale doubles.
+    pub growth_interval: u64,
+}
+
+impl Course {
+    /// The share of the peak rate at an update, counted from 0, under a `warmup` of the replay's own.
+    pub(crate) fn share(&self, update: usize, warmup: usize) -> f64 {
+        let scheduled = self.rates.get(update).or(self.rates.last()).unwrap_or(&1.0);
+        scheduled * ((update + 1) as f64 / (warmup + 1) as f64).min(1.0)
+    }
 }
 
 /// How far a replay has got.

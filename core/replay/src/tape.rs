@@ -36,8 +36,13 @@ type Rule = Box<dyn FnOnce(&mut Backward, Tensor) -> Result<()>>;
 
 struct Node {
     site: String,
-    /// `None` for the stage's input.
-    rule: Option<Rule>,
+    origin: Origin,
+}
+
+enum Origin {
+    /// By its place among the stage's inputs.
+    Input(usize),
+    Operation(Rule),
 }
 
 /// The operations of one stage of the model, in order.
@@ -54,9 +59,12 @@ pub struct Forward<'a> {
 }
 
 impl Forward<'_> {
-    /// Takes in the output of the stage before.
-    pub fn input(&mut self, from: &Var) -> Var {
-        self.push("", from.tensor.clone(), from.slot.precision, from.slot.wants_gradient(), None)
+    /// Takes in the outputs of the stage before.
+    pub fn take_in(&mut self, inputs: &[Var]) -> Vec<Var> {
+        let mut take = |(place, Var { tensor, slot }): (usize, &Var)| {
+            self.push("", tensor.clone(), slot.precision, slot.wants_gradient(), Origin::Input(place))
+        };
+        inputs.iter().enumerate().map(&mut take).collect()
     }
 
     /// Watches and rounds an operation's result, and records how to differentiate it.
@@ -72,7 +80,25 @@ impl Forward<'_> {
         if what == "output" {
             self.watch.sketch(site, what, &tensor)?;
         }
-        Ok(self.push(site, tensor, precision, wants_gradient, Some(Box::new(rule))))
+        Ok(self.unwatched(site, (tensor, precision), wants_gradient, rule))
+    }
+
+    /// Records an operation whose result holds no value that has not been seen.
+    pub fn unwatched(
+        &mut self,
+        site: &str,
+        (tensor, precision): (Tensor, Precision),
+        wants_gradient: bool,
+        rule: impl FnOnce(&mut Backward, Tensor) -> Result<()> + 'static,
+    ) -> Var {
+        self.push(site, tensor, precision, wants_gradient, Origin::Operation(Box::new(rule)))
+    }
+
+    /// A whole parameter, as an operand.
+    pub fn parameter(&mut self, id: ParameterId) -> Result<Var> {
+        let (values, precision) = (self.parameters.get(id)?, self.precision_of(id));
+        let rule = move |back: &mut Backward, gradient: Tensor| back.give_parameter(id, gradient.copy()?, precision);
+        Ok(self.unwatched("", (values, precision), self.trains(id), rule))
     }
 
     /// Records an operation that only moves or widens the values of `input`.
@@ -85,7 +111,7 @@ impl Forward<'_> {
     ) -> Var {
         let slot = input.slot;
         let rule = move |back: &mut Backward, gradient| back.pass_on(slot, undo(gradient)?, precision);
-        self.push(site, tensor, precision, slot.wants_gradient(), Some(Box::new(rule)))
+        self.unwatched(site, (tensor, precision), slot.wants_gradient(), rule)
     }
 
     pub fn trains(&self, id: ParameterId) -> bool {
@@ -96,9 +122,9 @@ impl Forward<'_> {
         self.parameters.list[id].precision
     }
 
-    fn push(&mut self, site: &str, tensor: Tensor, precision: Precision, wanted: bool, rule: Option<Rule>) -> Var {
+    fn push(&mut self, site: &str, tensor: Tensor, precision: Precision, wanted: bool, origin: Origin) -> Var {
         let node = wanted.then(|| {
-            self.tape.0.push(Node { site: site.to_owned(), rule });
+            self.tape.0.push(Node { site: site.to_owned(), origin });
             self.tape.0.len() - 1
         });
         Var { tensor, slot: Slot { node, precision } }
@@ -107,6 +133,9 @@ impl Forward<'_> {
 
 /// Each parameter's gradient, by its id.
 pub type Gradients = Vec<Option<Tensor>>;
+
+/// The gradients of the values that one stage hands to the next.
+pub type Flowing = Vec<Option<Tensor>>;
 
 /// A backward pass.
 pub struct Backward<'a> {
@@ -126,23 +155,29 @@ impl<'a> Backward<'a> {
         Self { parameters, watch, gradients, unrounded: None, pending: Vec::new(), site: String::new() }
     }
 
-    /// Sends `gradient` back from a stage's `output`. Returns the gradient of the stage's input.
-    pub fn through(&mut self, tape: Tape, output: Slot, gradient: Tensor) -> Result<Option<Tensor>> {
+    /// Sends gradients back from a stage's outputs. Returns those of its inputs, up to the last that has one.
+    pub fn through(&mut self, tape: Tape, outputs: &[Slot], gradients: Flowing) -> Result<Flowing> {
         self.pending = vec![None; tape.0.len()];
         self.site.clear();
-        self.pass_on(output, gradient, output.precision)?;
-        for (index, Node { site, rule }) in tape.0.into_iter().enumerate().rev() {
+        for (&output, gradient) in outputs.iter().zip(gradients) {
+            gradient.map_or(Ok(()), |gradient| self.pass_on(output, gradient, output.precision))?;
+        }
+        let mut of_inputs = Flowing::new();
+        for (index, Node { site, origin }) in tape.0.into_iter().enumerate().rev() {
             self.site = site;
-            match (rule, self.pending[index].take()) {
-                (None, gradient) => return Ok(gradient),
-                (Some(rule), Some(gradient)) => {
+            let Some(gradient) = self.pending[index].take() else { continue };
+            match origin {
+                Origin::Input(place) => {
+                    of_inputs.resize(of_inputs.len().max(place + 1), None);
+                    of_inputs[place] = Some(gradient);
+                }
+                Origin::Operation(rule) => {
                     self.watch.sketch(&self.site, "gradient", &gradient)?;
                     rule(self, gradient)?
                 }
-                (Some(_), None) => {}
             }
         }
-        Ok(None)
+        Ok(of_inputs)
     }
 
     /// Goes back through a stage once for each piece of the tokens, and rounds and watches as if it had gone once.

@@ -160,6 +160,7 @@ impl Watch {
             site: site.to_owned(),
             cause,
             rows: self.rows.clone(),
+            are_rows_to_blame: false,
             lead_up: std::mem::take(&mut self.trail).into(),
             op: None,
             source: None,

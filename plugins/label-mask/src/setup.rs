@@ -1,19 +1,23 @@
 //! What the model and the recipe say about how rows will be used.
 
-use ckpt_audit_sdk::{Cutting, Data, IGNORE_INDEX, Recipe, Run, Sequence, Tensor, Value, text};
+use ckpt_audit_sdk::{Cutting, Data, IGNORE_INDEX, Recipe, Role, Run, Sequence, Tensor, Value, text};
 
 use crate::embedding;
 
 /// The endings of class names whose labels are not next tokens.
 const OTHER_HEADS: &[&str] =
     &["Classification", "MaskedLM", "QuestionAnswering", "MultipleChoice", "PreTraining", "RewardModel", "UIE"];
+const CLASSIFIERS: &[&str] =
+    &["classifier.weight", "classifier.out_proj.weight", "classification_head.out_proj.weight", "score.weight"];
 const ENCODERS: &[&str] = &["bert", "electra", "ernie", "mpnet", "longformer"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Task {
     /// Each position is trained on the label of the next.
     NextToken,
-    /// Classification, masked words, spans, or a decoder with labels of its own.
+    /// A decoder is trained on labels of its own, unshifted.
+    Seq2Seq,
+    /// Classification, masked words or spans.
     Other,
 }
 
@@ -36,6 +40,8 @@ pub struct Setup<'a> {
     /// How many token types it has, and how many positions where those are a table.
     pub types: Option<u64>,
     pub positions: Option<&'a Tensor>,
+    /// For a classifier of sequences or tokens, how many outputs it has, and what says so.
+    pub classes: Option<(u64, &'a str)>,
 }
 
 impl<'a> Setup<'a> {
@@ -58,6 +64,7 @@ impl<'a> Setup<'a> {
             recipe,
             task: task(recipe, config, adapter),
             is_transformers,
+            classes: classes(run, config),
             cutting: Cutting::of(recipe),
             embedding,
             vocabulary: embedding.map(|tensor| tensor.shape[0]).or(configured),
@@ -87,6 +94,11 @@ impl<'a> Setup<'a> {
         self.recipe.value("batch_size").as_u64().filter(|&size| size > 0)
     }
 
+    /// How many of a sequence's first labels nothing predicts.
+    pub fn shift(&self) -> usize {
+        (self.task == Task::NextToken).into()
+    }
+
     /// Whether the loss counts this label. Trainers other than transformers may ignore any negative one.
     pub fn counts(&self, label: i64) -> bool {
         label >= 0 || self.is_transformers && label != IGNORE_INDEX
@@ -109,13 +121,28 @@ pub fn is_attended(sequence: &Sequence, at: usize) -> bool {
     sequence.attention_mask.is_none_or(|mask| mask.get(at) != Some(&0))
 }
 
+fn classes<'a>(run: &'a Run, config: &Value) -> Option<(u64, &'a str)> {
+    let is_head = |tensor: &&Tensor| {
+        let key = tensor.plain_key();
+        tensor.role == Role::Weight && tensor.shape.len() == 2 && CLASSIFIERS.contains(&key)
+    };
+    let class = config.get("architectures").items().first().and_then(Value::as_str).unwrap_or_default();
+    let named = Some(config.get("id2label").entries().len() as u64).filter(|&count| count > 0);
+    let configured = named.filter(|_| class.ends_with("Classification")).map(|count| (count, "config.json's id2label"));
+    let is_one_label = config.get("problem_type").as_str().is_none_or(|kind| kind == "single_label_classification");
+    let saved = run.tensors().iter().find(is_head).map(|head| (head.shape[0], head.name.as_str()));
+    saved.or(configured).filter(|(count, _)| *count > 1 && is_one_label)
+}
+
 fn task(recipe: &Recipe, config: &Value, adapter: &Value) -> Task {
     let class = config.get("architectures").items().first().and_then(Value::as_str).unwrap_or_default();
     let family = config.get("model_type").as_str().unwrap_or_default();
     let predicts_next = match (recipe.known("loss").and_then(|loss| loss.value.as_str()), adapter.get("task_type")) {
         // The last four train on text that the model has yet to generate.
-        (Some("span" | "reward" | "diffusion" | "ppo" | "grpo" | "rloo" | "online-dpo"), _) => false,
-        _ if config.get("is_encoder_decoder").as_bool() == Some(true) => false,
+        (Some("classification" | "span" | "reward" | "diffusion" | "ppo" | "grpo" | "rloo" | "online-dpo"), _) => false,
+        _ if config.get("is_encoder_decoder").as_bool() == Some(true) => {
+            return if OTHER_HEADS.iter().any(|head| class.ends_with(head)) { Task::Other } else { Task::Seq2Seq };
+        }
         (Some(_), _) => true,
         (_, Value::Text(task)) if task != "FEATURE_EXTRACTION" => task == "CAUSAL_LM",
         _ if class.ends_with("CausalLM") || class.ends_with("LMHeadModel") => true,

@@ -14,6 +14,7 @@ use ckpt_audit_sdk::text::{count, grouped, list};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{Results, findings, private, timeline, visible};
+pub use plot::FLOAT16_MAX;
 
 const CONTENT_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 const MOST_LISTED: usize = 50;

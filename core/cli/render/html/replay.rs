@@ -4,7 +4,7 @@ use ckpt_audit_sdk::text::{bytes, number, percent};
 use maud::{Markup, html};
 
 use super::plot::{Axis, FLOAT16_LEAST_NORMAL, FLOAT16_MAX, Plot};
-use crate::render::replay::{breaks, conclusion, loss, outcome};
+use crate::render::replay::{breaks, conclusion, loss, outcome, rankings};
 
 /// The page's class and headline.
 pub fn verdict(replayed: &Replayed) -> (&'static str, &'static str) {
@@ -12,6 +12,10 @@ pub fn verdict(replayed: &Replayed) -> (&'static str, &'static str) {
     let is_confirmed = replayed.fixes.iter().any(|fix| fix.verdict == Verdict::Confirmed);
     match (replayed.has_passed(), is_confirmed) {
         _ if replayed.comparison.as_ref().is_some_and(|it| it.parted.is_some()) => ("error", "The engines part"),
+        (false, _) if replayed.baseline.as_ref().is_some_and(|run| run.divergence.is_some()) => match is_confirmed {
+            true => ("error", "The run diverges, and a fix is confirmed"),
+            false => ("error", "The run diverges, and no fix is confirmed"),
+        },
         (true, true) => ("good", "The fix is confirmed"),
         (true, false) => ("good", "The run stays finite"),
         (false, true) => ("error", "The run breaks, and a fix is confirmed"),
@@ -21,9 +25,8 @@ pub fn verdict(replayed: &Replayed) -> (&'static str, &'static str) {
 }
 
 pub fn headlines(replayed: &Replayed) -> Vec<String> {
-    let fault = replayed.baseline.iter().filter_map(|run| run.first_non_finite.as_ref()).map(breaks);
-    let confirmed = replayed.fixes.iter().filter(|fix| fix.verdict == Verdict::Confirmed);
-    fault.chain(confirmed.map(|fix| format!("Use {}.", fix.change))).collect()
+    let confirmed = replayed.fixes.iter().find(|fix| fix.verdict == Verdict::Confirmed);
+    breaks(replayed).into_iter().chain(confirmed.map(|fix| format!("Use {}.", fix.change))).collect()
 }
 
 pub fn section(replayed: &Replayed) -> Markup {
@@ -33,11 +36,17 @@ pub fn section(replayed: &Replayed) -> Markup {
             h2 { "Replay" }
             p.quiet { code { (run.settings) } }
             @for note in &run.notes { p.quiet { (note) } }
-            table {
+            @for (title, rows) in rankings(replayed) {
+                table {
+                    tr { @for heading in &title { th { (heading) } } }
+                    @for row in rows { tr { @for figure in row { td { (figure) } } } }
+                }
+            }
+            table hidden[run.steps.is_empty()] {
                 tr { th.figure { "step" } th.figure { "loss" } th.figure { "gradient norm" } th {} }
                 @for (index, step) in run.steps.iter().enumerate() {
                     tr {
-                        td.figure { (index) } td.figure { (step.loss.known().map(loss).unwrap_or_default()) }
+                        td.figure { (replayed.number_of(index)) } td.figure { (step.loss.known().map(loss).unwrap_or_default()) }
                         td.figure { (step.grad_norm.known().map(number).unwrap_or_default()) }
                         td { (outcome(index, step, run.first_non_finite.as_ref())) }
                     }

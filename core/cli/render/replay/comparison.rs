@@ -3,7 +3,7 @@
 use ckpt_audit_engine::replayed::{Comparison, Parted, Phase};
 use ckpt_audit_sdk::text::{count, number};
 
-use super::breaks;
+use super::breaks_in;
 
 pub fn sentences(comparison: &Comparison) -> Vec<String> {
     let Comparison { device, compared, largest_difference, parted, pytorch } = comparison;
@@ -34,6 +34,8 @@ pub fn sentences(comparison: &Comparison) -> Vec<String> {
         ),
         format!("Suspect {suspect}, on that device and in this build of PyTorch."),
     ];
-    lines.extend(pytorch.first_non_finite.iter().map(|fault| format!("In PyTorch: {}", breaks(fault))));
+    lines.extend(
+        pytorch.first_non_finite.iter().map(|fault| format!("In PyTorch: {}", breaks_in(fault, fault.step as u64))),
+    );
     lines
 }

@@ -8,16 +8,20 @@ use ckpt_audit_sdk::text::{count, grouped, list};
 const MOST_NAMED: usize = 20;
 
 fn left_to_suspect(replayed: &Replayed, run: &Run) -> String {
-    let size = |key| run.settings.get(key).as_u64().unwrap_or(1);
-    let steps = replayed.total_rows.div_ceil(size("batch_size") * size("grad_accum"));
     let others = match replayed.caveats.is_empty() {
         true if replayed.engine == Some(Engine::Torch) => "later steps, dropout, and training's own code or device",
         true => "later steps, dropout, and training's own kernels or device",
         false => "later steps, dropout, and what replay assumed or did not apply",
     };
-    if (run.rows.len() as u64) < replayed.total_rows {
-        let all = if steps > run.steps.len() as u64 { format!(", or all with --steps {steps}") } else { String::new() };
-        format!("Left to suspect: other rows (--rows longest{all}), {others}.")
+    let size = |key| run.settings.get(key).as_u64().unwrap_or(1);
+    let steps = replayed.total_rows.div_ceil(size("batch_size") * size("grad_accum"));
+    if let Some(steps) = replayed.steps_to_next_save.filter(|&steps| steps > run.steps.len() as u64) {
+        format!("Left to suspect: the steps up to the run's next save, which --steps {steps} takes as the run did.")
+    } else if (run.rows.len() as u64) < replayed.total_rows {
+        let is_more = steps > run.steps.len() as u64;
+        let all = if is_more { format!(", or all with --steps {steps}") } else { String::new() };
+        let alone = if replayed.engine == Some(Engine::Torch) { "" } else { ", each by itself with --rows all" };
+        format!("Left to suspect: other rows (--rows longest{alone}{all}), {others}.")
     } else if replayed.report.findings.iter().any(|finding| finding.is_alarm()) {
         format!("Left to suspect: the findings above, {others}.")
     } else if !replayed.caveats.is_empty() || replayed.engine != Some(Engine::Native) {
@@ -33,8 +37,15 @@ fn left_to_suspect(replayed: &Replayed, run: &Run) -> String {
 pub fn conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
     let mut lines = match &replayed.captured {
         Some(captured) => captured_conclusion(replayed, captured, run, &run.device.to_uppercase()),
-        None => trained_conclusion(replayed, run),
+        None => match &replayed.each_row {
+            Some(all) => super::each_row::sentences(all, replayed.total_rows, run),
+            None => trained_conclusion(replayed, run),
+        },
     };
+    if let Some(divergence) = &run.divergence {
+        let of = if replayed.captured.is_some() { "the step's own rows" } else { "the first step's rows" };
+        lines.insert(0, format!("The run diverges: on {of}, {divergence}."));
+    }
     let caveats = &replayed.caveats;
     for (lead, names, advice) in [
         ("Assumed", &caveats.assumed, " If training differs, say so with --set."),
@@ -46,6 +57,12 @@ pub fn conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
     lines
 }
 
+fn highest_rate(fix: &Fix) -> Option<String> {
+    let rate = fix.change.get("lr");
+    fix.is_highest_rate
+        .then(|| format!("The rate is too high. The highest that held is {rate}; a longer run may need less."))
+}
+
 fn trained_conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
     let extent = |run: &Run| {
         let rows = format!("{} of {}", grouped(run.rows.len() as u64), count(replayed.total_rows, "row"));
@@ -53,21 +70,21 @@ fn trained_conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
     };
     let confirmed = replayed.fixes.iter().find(|fix| fix.verdict == Verdict::Confirmed);
     let mut lines = Vec::new();
-    if run.first_non_finite.is_none() {
+    if run.is_sound() {
         lines.push(format!("The run stayed finite for {}.", extent(run)));
     }
     lines.extend(replayed.comparison.iter().flat_map(super::comparison::sentences));
-    if run.first_non_finite.is_none() && replayed.comparison.as_ref().is_none_or(|it| it.parted.is_none()) {
+    if run.is_sound() && replayed.comparison.as_ref().is_none_or(|it| it.parted.is_none()) {
         lines.push(left_to_suspect(replayed, run));
     }
     match confirmed {
-        Some(Fix { run, how_to_apply, .. }) => {
+        Some(fix @ Fix { run, how_to_apply, .. }) => {
+            lines.extend(highest_rate(fix));
             let lead = if how_to_apply.is_empty() { "" } else { " In your trainer:" };
             lines.push(format!("Confirmed for {}.{lead}", extent(run)));
             lines.extend(how_to_apply.iter().map(|line| format!("- {line}")));
         }
-        None if replayed.fixes.is_empty() && (run.first_non_finite.is_none() || !replayed.report.errors.is_empty()) => {
-        }
+        None if replayed.fixes.is_empty() && (run.is_sound() || !replayed.report.errors.is_empty()) => {}
         None => lines.push("No fix is confirmed. Try another with --fix KEY=VALUE.".to_owned()),
     }
     lines
@@ -79,11 +96,15 @@ fn live_conclusion(replayed: &Replayed, captured: &CapturedStep, run: &Run) -> V
         false => "on the forward pass, by the model's output, in the process that ran it",
     };
     match replayed.fixes.iter().find(|fix| fix.verdict == Verdict::Confirmed) {
-        Some(Fix { how_to_apply, .. }) => {
+        Some(fix @ Fix { how_to_apply, .. }) => {
             let lead = format!("Confirmed {extent}.{}", if how_to_apply.is_empty() { "" } else { " In your trainer:" });
-            [lead].into_iter().chain(how_to_apply.iter().map(|line| format!("- {line}"))).collect()
+            highest_rate(fix)
+                .into_iter()
+                .chain([lead])
+                .chain(how_to_apply.iter().map(|line| format!("- {line}")))
+                .collect()
         }
-        None if run.first_non_finite.is_none() && replayed.fixes.is_empty() && replayed.untried.is_empty() => {
+        None if run.is_sound() && replayed.fixes.is_empty() && replayed.untried.is_empty() => {
             vec!["The step stayed finite.".to_owned()]
         }
         None => {

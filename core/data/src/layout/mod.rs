@@ -5,6 +5,7 @@ mod packed;
 mod raw;
 mod span;
 mod tokenized;
+mod whole;
 
 use std::path::Path;
 use std::sync::OnceLock;
@@ -18,12 +19,15 @@ use crate::text::Tokenizer;
 use columns::Columns;
 use raw::{RawRow, Supervise};
 use span::RawSpans;
+use whole::Texts;
 
 pub struct Layouts {
     model: ModelFiles,
     tokenizer: OnceLock<Result<Tokenizer, String>>,
     has_tokenizer: bool,
     supervise: Supervise,
+    is_seq2seq: bool,
+    is_classifier: bool,
     columns: Columns,
     pub cutting: Cutting,
 }
@@ -36,6 +40,10 @@ impl Layouts {
             Some(_) => Supervise::All,
         };
         Self {
+            is_seq2seq: model.config().get("is_encoder_decoder").as_bool() == Some(true),
+            is_classifier: recipe.is("loss", "classification")
+                || model.has_class("ForSequenceClassification")
+                || model.has_class("ForMaskedLM"),
             has_tokenizer: model.tokenizer().is_some(),
             model,
             tokenizer: OnceLock::new(),
@@ -47,6 +55,16 @@ impl Layouts {
 
     /// Empty when the row has images, whose tokens only the model's processor knows, or fits no layout.
     pub fn sequences(&self, record: &mut Record) -> Result<Vec<Tokens>, String> {
+        let mut sequences = self.as_given(record)?;
+        if self.is_seq2seq {
+            sequences.iter_mut().for_each(whole::part);
+        } else if self.is_classifier {
+            record.publish_tokens("token_type_ids");
+        }
+        Ok(sequences)
+    }
+
+    fn as_given(&self, record: &mut Record) -> Result<Vec<Tokens>, String> {
         if has_media(record) {
             return Ok(Vec::new());
         }
@@ -57,6 +75,17 @@ impl Layouts {
             // Spans count characters, so they can be checked with no tokenizer.
             let max_length = self.cutting.max_length;
             return if self.has_tokenizer { row.tokenize(self.tokenizer()?, max_length) } else { Ok(sequences) };
+        }
+        let has_class = ["label", "labels"].iter().any(|column| !record.field(column).is_null());
+        let texts = match () {
+            _ if self.is_seq2seq => Texts::of_seq2seq(record),
+            _ if self.is_classifier && has_class && self.has_tokenizer => {
+                Texts::of_classifier(record, &self.columns.text)
+            }
+            _ => None,
+        };
+        if let Some(texts) = texts {
+            return Ok(vec![texts.tokenize(record, self.tokenizer()?)?]);
         }
         match RawRow::recognise(record, &self.columns.text) {
             Some(row) => row.tokenize(record, self.tokenizer()?, self.supervise),

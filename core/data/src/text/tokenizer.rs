@@ -84,6 +84,15 @@ impl Tokenizer {
         Ok(encoding.get_ids().iter().map(|&id| id.into()).collect())
     }
 
+    /// Two texts as one input, and which of them each token is in.
+    pub fn encode_pair(&self, one: &str, other: &str) -> Result<(Vec<i64>, Vec<i64>), String> {
+        // No classifier reads more, and the tokenizer's memory grows with the text.
+        let [one, other] = [one, other].map(|text| &text[..text.floor_char_boundary(WINDOW)]);
+        let encoding = self.inner.encode_fast((one, other), true).map_err(failed)?;
+        let widened = |all: &[u32]| all.iter().copied().map(i64::from).collect();
+        Ok((widened(encoding.get_ids()), widened(encoding.get_type_ids())))
+    }
+
     /// Each token with the bytes of `text` that it covers. No special token is added.
     pub(super) fn encode_with_places(&self, text: &str) -> Result<Vec<Placed>, String> {
         let mut all = Vec::new();

@@ -10,7 +10,7 @@ use ckpt_audit_sdk::text::list;
 use ckpt_audit_sdk::{Dtype, Severity, Value};
 use serde::Serialize;
 
-use super::states::{is_resumable, rate_of};
+use super::states::{check_options, is_resumable, rate_of};
 use super::{Engine, Replayed, Task, Untried, fidelity};
 use crate::supplier::StoredTensors;
 
@@ -106,7 +106,10 @@ impl Task<'_> {
                 fidelity::check_resolved(recipe, is_replayed)?;
                 saved
                     .iter()
-                    .try_for_each(|saved| is_resumable(saved, recipe).map(drop))
+                    .try_for_each(|saved| match is_resumable(saved, recipe)? {
+                        true => saved.groups.iter().try_for_each(|it| check_options(it, saved.kind(), &["maximize"])),
+                        false => Ok(()),
+                    })
                     .map_err(|why| in_step(&why))?;
                 let class = optimizer.get("class").as_str().unwrap_or_default();
                 let is_chosen =
@@ -175,7 +178,7 @@ impl<'a> Table<'a> {
     fn new(files: &[&'a Checkpoint]) -> Self {
         let all = || files.iter().flat_map(|file| file.tensors.iter().map(|tensor| (file.name(), tensor)));
         let entry = |(id, (file, tensor)): (usize, (String, &'a StoredTensor))| {
-            ((file, tensor.name.as_str()), Stored { id, dtype: tensor.dtype, shape: tensor.shape.clone() })
+            ((file, tensor.name.as_str()), Stored { id, dtype: tensor.dtype, shape: tensor.shape.clone(), first: 0 })
         };
         Self { by_name: all().enumerate().map(entry).collect() }
     }
@@ -202,8 +205,11 @@ impl<'a> Table<'a> {
                     source.floats(stored.id, 0, &mut step)?;
                 }
                 let state = SavedState {
-                    first_moment: moment("exp_avg").or(moment("momentum_buffer")),
-                    second_moment: moment("exp_avg_sq"),
+                    tensors: SavedState::KEYS
+                        .into_iter()
+                        .filter_map(|key| Some((key, moment(key)?)))
+                        .chain(moment("state1").map(|it| ("exp_avg", it)))
+                        .collect(),
                     step: step[0] as u64,
                     ..SavedState::default()
                 };
@@ -236,7 +242,10 @@ pub fn recorded_fault(replayed: &Replayed, manifest: &Value) -> Option<(Fault, S
     let (site, cause) = (evidence.get("site").to_string(), evidence.get("cause").to_string());
     let rows = evidence.get("rows").items().iter().filter_map(Value::as_u64).collect();
     let [op, source] = ["op", "source"].map(|key| evidence.get(key).as_str().map(str::to_owned));
-    Some((Fault { step: 0, phase, site, cause, rows, lead_up, op, source }, finding.fix.clone()))
+    Some((
+        Fault { step: 0, phase, site, cause, rows, are_rows_to_blame: false, lead_up, op, source },
+        finding.fix.clone(),
+    ))
 }
 
 /// A call's greatest output or, backward, the greatest gradient that it was given. Masks are left out.

@@ -40,7 +40,7 @@ impl Task<'_> {
         let mut session = Session::open(self, files)?;
         let how = json!({"signs": sketch::signs(), "buckets": sketch::BUCKETS, "projections": sketch::PROJECTIONS});
         let mut runner = |request: Request| session.run(request, &how);
-        let data = Data { rows: files.rows[0], steps: self.options.steps };
+        let data = Data { rows: files.rows[0], course: &files.resumed.course, steps: self.options.steps };
         let explain = |error| self.explain(files.model, self.data.unwrap_or(&self.subject.label), error);
         let (mut pytorch, answer) =
             InPyTorch::from_files(&self.subject.tables.recipe, data, &mut runner).baseline().map_err(explain)?;

@@ -2,6 +2,7 @@
 
 mod captured;
 mod compare;
+mod course;
 mod dequantize;
 mod fidelity;
 mod model;
@@ -16,7 +17,7 @@ use std::path::{Path, PathBuf};
 use ckpt_audit_data::Dataset;
 use ckpt_audit_formats::captured::manifest;
 use ckpt_audit_recipe::{Given, advise};
-use ckpt_audit_replay::{Assignments, Caveats, Error, Fix, Places, Replay, Run, Search, Verdict};
+use ckpt_audit_replay::{Assignments, Caveats, Error, Fix, Places, Replay, RowFigures, Run, Search, Verdict};
 use ckpt_audit_sdk::text::count;
 use serde::Serialize;
 
@@ -28,12 +29,13 @@ use crate::subject::Subject;
 use crate::{Assignment, Device, Plugins, Progress, Report, Request};
 pub use captured::CapturedStep;
 pub use compare::{Comparison, Parted};
+use course::Resumed;
 use model::Model;
 pub use rows::RowChoice;
 pub use trials::next_fix;
 
 /// Settings that decide how a row becomes tokens, so that a fix to one needs the data read again.
-const TOKENIZING: [&str; 2] = ["supervise", "loss"];
+const TOKENIZING: [&str; 3] = ["supervise", "loss", "packing"];
 
 const LIVE: &str = "For any PyTorch model, put `audit run --` before the training command";
 
@@ -76,6 +78,13 @@ pub struct Replayed {
     pub untried: Vec<Untried>,
     /// How many rows the data has. A run lists those that it used.
     pub total_rows: u64,
+    /// From a Trainer's save, the number that the run logs the first step under.
+    pub first_step: Option<u64>,
+    /// How many steps lead from there to the run's next save, if they are taken in its own order.
+    #[serde(skip)]
+    pub steps_to_next_save: Option<u64>,
+    /// Under `--rows all`, every row by itself.
+    pub each_row: Option<Vec<RowFigures>>,
     /// `None` unless it is a captured step.
     pub captured: Option<CapturedStep>,
     /// The one that ran, unless it is a captured step.
@@ -112,11 +121,16 @@ impl Replayed {
         self.untried = search.untried.into_iter().map(|(change, reason)| Untried { change, reason }).collect();
     }
 
-    /// Whether the fix that was asked about is confirmed or, with none, the run stayed finite.
+    /// What the run's own log calls a replayed step.
+    pub fn number_of(&self, step: usize) -> u64 {
+        self.first_step.or(self.captured.as_ref().and_then(|it| it.step)).unwrap_or(0).saturating_add(step as u64)
+    }
+
+    /// Whether the fix that was asked about is confirmed or, with none, the run stayed finite and did not diverge.
     pub fn has_passed(&self) -> bool {
         match self.is_fix_given {
             _ if self.comparison.as_ref().is_some_and(|it| it.parted.is_some()) => false,
-            false => self.baseline.as_ref().is_some_and(|run| run.first_non_finite.is_none()),
+            false => self.baseline.as_ref().is_some_and(Run::is_sound),
             true => self.fixes.iter().any(|fix| fix.verdict == Verdict::Confirmed),
         }
     }
@@ -130,6 +144,15 @@ pub fn replay(
     progress: &dyn Progress,
 ) -> Result<Replayed, String> {
     ckpt_audit_compute::threads::join_the_pool();
+    let is_native =
+        matches!(options.engine, Engine::Auto | Engine::Native) && !matches!(request.device, Device::Other(_));
+    if options.rows == Some(RowChoice::All) && !(options.fix.is_empty() && is_native && options.steps.get() == 1) {
+        return Err(
+            "--rows all takes no step, and needs the native engine; leave out --steps, --fix and --engine, and \
+                    change settings with --set"
+                .to_owned(),
+        );
+    }
     let pytorch_device = request.device;
     let is_pytorchs = matches!(options.engine, Engine::Torch | Engine::Both)
         || options.engine == Engine::Auto && matches!(pytorch_device, Device::Other(_));
@@ -194,6 +217,11 @@ impl Task<'_> {
             (Some(manifest), _) => self.run_captured(&manifest.metadata, replayed),
             (None, data) => self.run_model(data.ok_or("replay needs --data")?, replayed),
         }?;
+        for fix in replayed.fixes.iter_mut() {
+            if let Some((first, fault)) = replayed.first_step.zip(fix.run.first_non_finite.as_ref()) {
+                fix.reason = format!("not finite in step {}, {}", first + fault.step as u64, fault.phase.name());
+            }
+        }
         for fix in replayed.fixes.iter_mut().filter(|fix| fix.verdict == Verdict::Confirmed) {
             fix.how_to_apply = advise(&self.subject.tables.recipe, &fix.change.0);
         }
@@ -208,31 +236,41 @@ impl Task<'_> {
         let Self { subject, options, .. } = *self;
         let has_config = subject.files().any(|file| file.name() == "config.json" || file.is_damaged());
         let model = Model::new(subject).map_err(|error| if has_config { error } else { format!("{error}. {LIVE}") })?;
-        let (caveats, unimplemented) = fidelity::of_configs(self.given, subject)?;
+        let (mut caveats, unimplemented) = fidelity::of_configs(self.given, subject)?;
         let suggested = replayed.suggested();
         let recipe = &subject.tables.recipe;
         let change = self.change();
         let fixed_recipe = change.applied_to(recipe);
-        let wanted = rows::Wanted::new(options, [recipe, &fixed_recipe]);
-        let rows = wanted.read(subject.data.as_ref().ok_or("replay needs --data")?, self.progress)?;
-        replayed.total_rows = rows.total;
+        let mut resumed = Resumed::new(subject, options);
+        let wanted = rows::Wanted::new(options, [recipe, &fixed_recipe], resumed.sampler.as_ref());
+        let rows = wanted.read(subject.data.as_ref().ok_or("replay needs --data")?, recipe, self.progress)?;
+        let is_repacked = recipe.get("packing").is_some() && !change.get("max_length").is_null();
+        let mut reread = None;
+        if is_repacked || TOKENIZING.iter().any(|key| !change.get(key).is_null()) {
+            let data = Dataset::open(data, &subject.folders, &fixed_recipe).map_err(|error| error.to_string())?;
+            reread = Some(wanted.read(&data, &fixed_recipe, self.progress)?);
+        }
+        match &rows.unordered {
+            Some(why) => resumed.lose_order(why),
+            None if rows.is_ordered => resumed.keep_order(),
+            None => {}
+        }
+        caveats.left_out.retain(|key| !resumed.follows(key));
+        (replayed.total_rows, replayed.first_step) = (rows.total, resumed.first_step.filter(|_| rows.is_ordered));
+        replayed.steps_to_next_save = resumed.steps_to_next_save.filter(|_| rows.is_ordered);
 
         let replay = Replay {
             subject: &model.subject,
             source: &model,
             recipe,
             rows: &rows.kept,
+            course: &resumed.course,
             pad: subject.tables.data.as_ref().and_then(|data| data.pad),
             places: self.places,
             steps: options.steps,
             progress: &|at| self.progress.stage(&format!("{}: {}", at.run, at.task), at.done as u64, at.total as u64),
         };
         let explain = |error| self.explain(&model, data, error);
-        let mut reread = None;
-        if TOKENIZING.iter().any(|key| !change.get(key).is_null()) {
-            let data = Dataset::open(data, &subject.folders, &fixed_recipe).map_err(|error| error.to_string())?;
-            reread = Some(wanted.read(&data, self.progress)?);
-        }
         let fixed_rows = &reread.as_ref().unwrap_or(&rows).kept;
         replayed.caveats = caveats;
 
@@ -244,8 +282,16 @@ impl Task<'_> {
                 .filter(|it| matches!(it, Error::Config(_) | Error::Adapter(_) | Error::Setting(_)))
                 .map(explain)
         });
-        let files = pytorch::Files { model: &model, unimplemented: &unimplemented, rows: [&rows.kept, fixed_rows] };
+        let files = pytorch::Files {
+            model: &model,
+            unimplemented: &unimplemented,
+            rows: [&rows.kept, fixed_rows],
+            resumed: &resumed,
+        };
         match (options.engine, refusal) {
+            (_, Some(why)) if options.rows == Some(RowChoice::All) => {
+                return Err(format!("{why}. Only the native engine runs --rows all"));
+            }
             (Engine::Torch, _) => return self.run_in_pytorch(&files, None, replayed),
             (Engine::Auto, None) if matches!(self.pytorch_device, Device::Other(_)) => {
                 return self.run_in_pytorch(&files, None, replayed);
@@ -263,6 +309,12 @@ impl Task<'_> {
         }
 
         replayed.engine = Some(if options.engine == Engine::Both { Engine::Both } else { Engine::Native });
+        if options.rows == Some(RowChoice::All) {
+            let (run, each_row) = replay.survey().map_err(explain)?;
+            self.take_baseline(run, &files, replayed);
+            replayed.each_row = Some(each_row);
+            return Ok(());
+        }
         let baseline = self.take_baseline(replay.baseline().map_err(explain)?, &files, replayed);
         if options.engine == Engine::Both {
             replayed.comparison = Some(self.compare(&files, &baseline, &replay.sketch().map_err(explain)?)?);
@@ -277,11 +329,11 @@ impl Task<'_> {
 
     fn take_baseline(&self, mut baseline: Run, files: &pytorch::Files, replayed: &mut Replayed) -> Run {
         let (model, chosen) = (files.model, files.rows[0].len());
-        baseline.notes.extend(model.notes.iter().cloned());
+        baseline.notes.extend(model.notes.iter().chain(&files.resumed.notes).cloned());
         replayed.caveats.assumed = fidelity::assumed_dtypes(&self.subject.tables.recipe, &baseline.settings);
         replayed.caveats.left_out.extend(model.left_out.iter().cloned());
         replayed.caveats.extend(&baseline.caveats);
-        if self.options.rows.is_some() && baseline.rows.len() < chosen {
+        if self.options.rows.is_some() && !baseline.steps.is_empty() && baseline.rows.len() < chosen {
             let (chosen, reached) = (count(chosen, "row"), baseline.rows.len());
             baseline
                 .notes

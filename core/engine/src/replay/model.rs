@@ -80,7 +80,12 @@ impl<'a> Model<'a> {
         ];
         let notes: Vec<_> = notes.into_iter().flatten().collect();
         Ok(Self {
-            subject: ckpt_audit_replay::Subject { config: config.metadata.clone(), weights, adapter },
+            subject: ckpt_audit_replay::Subject {
+                config: config.metadata.clone(),
+                weights,
+                adapter,
+                stacked_states: states.of_stacks,
+            },
             config_path: &config.path,
             weights_path,
             left_out: notes.first().map(|_| "saved optimizer state".to_owned()).into_iter().collect(),
@@ -105,14 +110,19 @@ fn weights(tensors: &[Tensor], states: &States, origin: Origin, quantized: &Hash
     let only_averages = weights().all(is_average);
     let is_left_out = origin == Origin::Subject && states.is_complete();
     let fresh = SavedState { is_left_out, ..SavedState::default() };
+    let masters = tensors.iter().filter(|tensor| tensor.role == Role::MasterCopy && tensor.dtype == Dtype::F32);
+    let masters: HashMap<_, _> = masters.filter_map(|master| Some((master.parameter?, master))).collect();
     let weight = |tensor: &Tensor| Weight {
         name: tensor.key().to_owned(),
         stored: quantized.get(&tensor.index).map_or_else(
             || stored(tensor),
-            |it| Stored { id: tensor.index, dtype: Dtype::F32, shape: it.shape.clone() },
+            |it| Stored { id: tensor.index, dtype: Dtype::F32, shape: it.shape.clone(), first: 0 },
         ),
         quantization: quantized.get(&tensor.index).map(|weight| weight.kind),
-        state: states.by_parameter.get(&tensor.index).unwrap_or(&fresh).clone(),
+        state: SavedState {
+            master: masters.get(&tensor.index).filter(|master| master.shape == tensor.shape).map(|it| stored(it)),
+            ..states.by_parameter.get(&tensor.index).unwrap_or(&fresh).clone()
+        },
     };
     weights().filter(|tensor| only_averages || !is_average(tensor)).map(weight).collect()
 }

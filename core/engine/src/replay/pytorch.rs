@@ -9,6 +9,7 @@ use ckpt_audit_replay::{Error, Row, Run, Source, Stored, Weight};
 use ckpt_audit_sdk::{Dtype, Setting, Value};
 use serde_json::{Value as Message, json};
 
+use super::course::Resumed;
 use super::model::Model;
 use super::{Engine, Replayed, Task, fidelity};
 use crate::Json;
@@ -23,6 +24,7 @@ pub struct Files<'a> {
     pub unimplemented: &'a [Setting],
     /// Under the user's settings, and under the fix that was asked about.
     pub rows: [&'a [Row]; 2],
+    pub resumed: &'a Resumed,
 }
 
 /// A Python process that has been told of the model.
@@ -81,9 +83,8 @@ impl<'a> Session<'a> {
         let name = if request.change.0.is_empty() { "baseline".to_owned() } else { request.change.to_string() };
         self.task.progress.stage(&format!("{name}: in PyTorch"), 0, 1);
         let reference = request.reference.map(|_| in_float32);
-        let asked = self.task.options.steps;
-        let message =
-            json!({"settings": settings, "reference": reference, "steps": steps, "asked": asked, "sketch": more});
+        let (shares, asked) = (request.shares, request.asked);
+        let message = json!({"settings": settings, "reference": reference, "steps": steps, "shares": shares, "asked": asked, "sketch": more});
         self.ask(&message).map_err(Error::Device)
     }
 
@@ -113,8 +114,8 @@ impl<'a> Session<'a> {
                 "name": name,
                 "plain_name": tables.tensors[stored.id].plain_key(),
                 "tensor": offer(stored),
-                "first_moment": state.first_moment.as_ref().map(&mut offer),
-                "second_moment": state.second_moment.as_ref().map(&mut offer),
+                "first_moment": state.get("exp_avg").or(state.get("momentum_buffer")).map(&mut offer),
+                "second_moment": state.get("exp_avg_sq").map(&mut offer),
                 "step": state.step,
                 "decays": state.decays,
                 "rate_share": state.rate_share,
@@ -132,10 +133,10 @@ impl<'a> Session<'a> {
 fn of_row(row: &Row) -> Message {
     let sequences = row.sequences.iter().map(|it| {
         let marks = it.marks.as_ref().map(|marks| {
-            json!({"starts": marks.starts, "ends": marks.ends, "types": marks.types, "positions": marks.positions})
+            json!({"starts": marks.starts, "ends": marks.ends, "types": it.types, "positions": marks.positions})
         });
         let side = format!("{:?}", it.side).to_lowercase();
-        json!({"side": side, "ids": it.input_ids, "labels": it.labels, "mask": it.attention_mask, "marks": marks})
+        json!({"side": side, "ids": it.input_ids, "labels": it.labels, "mask": it.attention_mask, "types": it.types, "marks": marks})
     });
     json!({"number": row.number, "sequences": sequences.collect::<Vec<_>>(), "label": row.label, "target": row.target})
 }
@@ -167,8 +168,11 @@ impl Task<'_> {
             error => self.explain(files.model, self.data.unwrap_or(&self.subject.label), error),
         };
         let mut runner = |request: Request| session.run(request, &Message::Null);
-        let mut job =
-            InPyTorch::from_files(&self.subject.tables.recipe, Data { rows: files.rows[0], steps }, &mut runner);
+        let mut job = InPyTorch::from_files(
+            &self.subject.tables.recipe,
+            Data { rows: files.rows[0], course: &files.resumed.course, steps },
+            &mut runner,
+        );
         let (mut baseline, answer) = job.baseline().map_err(explain)?;
         replayed.advice = explain_fault(&mut baseline, &answer);
         replayed.engine = Some(Engine::Torch);

@@ -31,6 +31,8 @@ class Step:
     choices: Sequence[Choice | None] | None = None
     last_alone: Pass | None = None
     """The last micro-batch as if it were the whole step, where its loss can be had so."""
+    rate_share: float | None = None
+    """Of the optimizer's rates, where they are scheduled."""
 
     def parts(self) -> Iterator[tuple[Pass, Choice | None]]:
         pairs = zip(self.passes, self.choices or [None] * len(self.passes), strict=True)
@@ -41,6 +43,8 @@ class Step:
 class Measured:
     steps: list[dict[str, Any]] = field(default_factory=list)
     loss_after: float | None = None
+    loss_again: float | None = None
+    """That of the first step's rows at the end."""
     fault: dict[str, Any] | None = None
     found: Found | None = None
     update: dict[str, Tensor] = field(default_factory=dict)
@@ -50,6 +54,7 @@ class Measured:
 
     def to_json(self, reference: Measured | None = None) -> dict[str, Any]:
         answer: dict[str, Any] = {"steps": self.steps, "loss_after": self.loss_after, "fault": self.fault}
+        answer |= {} if self.loss_again is None else {"loss_again": self.loss_again}
         if reference is not None:
             has_gradient = any(step.get("grad_norm") is None or step["grad_norm"] > 0 for step in reference.steps)
             answer["reference"] = {"is_finite": reference.fault is None, "has_gradient": has_gradient}
@@ -103,8 +108,11 @@ class Trial:
             twins = twins_for(
                 bench.cast.subject, {live[name]: it for name, it in stepped.items()}, bench.change, is_judged
             )
+            peaks = [(group, group.get("lr")) for twin in twins for group in twin.param_groups]
             for index in range(max(len(steps), judged_after)):
                 step = steps[min(index, len(steps) - 1)]
+                for group, peak in peaks if step.rate_share is not None else ():
+                    group["lr"] = peak * step.rate_share
                 self._step(step, index, stepped, twins, measured)
                 if measured.fault is not None:
                     break
@@ -117,6 +125,7 @@ class Trial:
                     break
                 if index + 1 == asked:
                     self._look_after(step, index, measured)
+                    self._look_again(steps[0], index, measured)
         return measured
 
     def _require_room(self, is_judged: bool) -> None:
@@ -212,6 +221,14 @@ class Trial:
         measured.loss_after = sum(it.item() for it in forward(self._bench, found, choice).losses) * found.weight
         if not math.isfinite(measured.loss_after):
             self._explain(Step([found], [choice]), index + 1, "loss", measured)
+
+    def _look_again(self, first: Step, index: int, measured: Measured) -> None:
+        parts = list(first.parts())
+        if index == 0 and len(parts) == 1:
+            measured.loss_again = measured.loss_after
+        elif measured.fault is None:
+            losses = ((it.item(), found) for found, choice in parts for it in forward(self._bench, found, choice).losses)
+            measured.loss_again = sum(loss * found.weight for loss, found in losses)
 
     def _forward_only(self, step: Step) -> Measured:
         """Sampling has no update, so what the model first gives is compared."""

@@ -70,10 +70,3 @@ def split(sequence: Message) -> tuple[list[int], list[int]]:
 
 def joined(prompt: list[int], answer: list[int]) -> Message:
     return {"ids": prompt + answer, "labels": [IGNORED] * len(prompt) + answer, "mask": None}
-
-
-def as_source_and_target(sequence: Message) -> Message:
-    """An encoder reads the prompt and a decoder learns the answer, unless the row has them apart already."""
-    prompt, answer = split(sequence) if len(sequence["labels"]) == len(sequence["ids"]) else ([], [])
-    is_joined = prompt and answer == sequence["labels"][len(prompt) : len(prompt) + len(answer)]
-    return {"ids": prompt, "labels": answer or [IGNORED], "mask": None} if is_joined else sequence

@@ -10,14 +10,14 @@ from typing import Any
 from .link import Message, Refusal
 
 _OF_LOSS = set(
-    "loss_type label_smoothing label_smoothing_factor loss_weights use_weighting f_divergence_type ld_alpha "
+    "loss_type label_smoothing loss_weights use_weighting f_divergence_type ld_alpha "
     "desirable_weight undesirable_weight center_rewards_coefficient".split()
 )
 _OF_ADAPTER = set(
     "use_dora lora_bias init_lora_weights rank_pattern alpha_pattern layers_to_transform exclude_modules bias "
     "target_parameters trainable_token_indices".split()
 )
-_OF_OPTIMIZER = {"amsgrad", "nesterov", "dampening", "maximize"}
+_OF_OPTIMIZER = {"dampening", "maximize"}
 # The recipe's `loss` and the model's class say the same.
 _SAID_ELSEWHERE = {"__class__", "task_type", "lora_task_type", "ipo", "ipo_enable", "reward_model"}
 

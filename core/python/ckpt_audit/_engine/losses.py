@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import transformers
+import transformers.trainer_pt_utils
 from torch import Tensor, nn
 
 from .._follow.tape import Entry, Pass, Slot
@@ -33,6 +34,9 @@ _OF_TRL: dict[str, tuple[str, str, dict[str, Any]]] = {
     "simpo": ("trl.experimental.cpo", "CPO", {"loss_type": "simpo", "cpo_alpha": 0.0}),
 }
 
+# The model's class decides which of these it has.
+_OWN = ("causal-lm", "seq2seq", "classification")
+
 
 @dataclass
 class MicroBatch:
@@ -49,13 +53,19 @@ class MicroBatch:
 
 class Loss:
     def __init__(self, model: nn.Module, settings: Mapping[str, Any], keys: Keys, padding: Padding) -> None:
-        self._model, self._settings, self._keys, self._padding = model, settings, keys, padding
+        self._model, self._settings, self._padding = model, settings, padding
         self._inner: Any = model.get_base_model() if hasattr(model, "get_base_model") else model
-        self._name, self._kind = settings["loss"], type(self._inner).__name__
+        self._name = "causal-lm" if settings["loss"] in _OWN else settings["loss"]
+        self._kind, self._options = type(self._inner).__name__, _options(self._name, settings) | keys.loss
         self._trainer: Any = None
         if self._name not in ("span", *_OF_TRL):
             raise Refusal(f"the PyTorch engine does not implement the loss {self._name}")
-        if self._name not in ("span", "causal-lm") or keys.loss:
+        has_router = hasattr(self._inner.config, "output_router_logits")
+        if has_router and "router_loss" in settings:
+            self._inner.router_aux_loss_coef = self._inner.config.router_aux_loss_coef = settings["router_loss"]
+            self._inner.config.output_router_logits = True
+        is_trls = self._options.keys() - {"label_smoothing_factor"} or has_router and settings.get("framework") == "trl"
+        if self._name not in ("span", "causal-lm") or is_trls:
             self._trainer = self._make_trainer()
 
     def of_step(self, step: Sequence[Sequence[Message]]) -> tuple[list[MicroBatch], list[Pass]]:
@@ -76,7 +86,8 @@ class Loss:
         if self._name in ("causal-lm", "span") or is_plain:
             owners = [row for row in rows for _ in row["sequences"]]
             tensors = self._for_model(owners, [sequence for row in rows for sequence in row["sequences"]])
-            function = self._own if self._trainer is None or is_plain else self._trainers
+            function = self._trainers if self._trainer else self._smoothed if self._options else self._own
+            function = self._own if is_plain else function
             return MicroBatch(function, tensors, [row["number"] for row in owners])
         if self._name == "kto":
             return self._for_kto(rows)
@@ -99,9 +110,12 @@ class Loss:
             if classes > 1 and not (0 <= targets.min() and targets.max() < classes):
                 raise Refusal(f"the labels run from {targets.min():g} to {targets.max():g}, for {classes} classes")
             labels = targets.long() if classes > 1 else targets.to(self._inner.dtype)
-            return padding.tokens(sequences) | {"labels": labels.to(padding.device)}
+            tensors = padding.tokens(sequences) | {"labels": labels.to(padding.device)}
+            if all(it["types"] for it in sequences) and getattr(self._inner.config, "type_vocab_size", 0):
+                tensors["token_type_ids"] = padding.of([it["types"] for it in sequences], 0)
+            return tensors
         if getattr(self._inner.config, "is_encoder_decoder", False):
-            return padding.labelled([batches.as_source_and_target(it) for it in sequences])
+            return padding.labelled(sequences)
         for row, sequence in zip(rows, sequences, strict=True):
             if len(sequence["ids"]) != len(sequence["labels"]):
                 raise Refusal(
@@ -138,6 +152,14 @@ class Loss:
         returned = self._model(**tensors)
         return returned if isinstance(returned, Tensor) else returned["loss"]
 
+    def _smoothed(self, labels: Tensor, num_items_in_batch: Tensor | None = None, **tensors: Any) -> Tensor:
+        if is_seq2seq := getattr(self._inner.config, "is_encoder_decoder", False):
+            tensors["decoder_input_ids"] = self._inner.prepare_decoder_input_ids_from_labels(labels=labels)
+        is_shifted = not is_seq2seq and "Classification" not in self._kind and "MaskedLM" not in self._kind
+        smoother = transformers.trainer_pt_utils.LabelSmoother(self._options["label_smoothing_factor"])
+        counted = {} if num_items_in_batch is None else {"num_items_in_batch": num_items_in_batch}
+        return smoother({"logits": self._model(**tensors)["logits"].float()}, labels, is_shifted, **counted)
+
     def _trainers(self, num_items_in_batch: Tensor | None = None, **tensors: Any) -> Tensor:
         return self._trainer.compute_loss(self._model, tensors, num_items_in_batch=num_items_in_batch)
 
@@ -148,9 +170,9 @@ class Loss:
         library = importlib.import_module(module)
         config, trainer = getattr(library, f"{prefix}Config"), getattr(library, f"{prefix}Trainer")
         known = {it.name for it in dataclasses.fields(config)}
-        if unknown := self._keys.loss.keys() - known:
+        if unknown := self._options.keys() - known:
             raise Refusal(f"TRL's {config.__name__} has no {min(unknown)}")
-        options = options | self._keys.loss
+        options = options | self._options
         # Native replay's default is that of DPO, and the others have their own.
         options |= {"beta": self._settings["beta"]} if "beta" in known and "beta" in self._settings else {}
         is_on_cpu = self._padding.device.type == "cpu"
@@ -176,6 +198,16 @@ class Loss:
         for parameter, dtype in dtypes:
             parameter.data = parameter.data.to(dtype)
         return made
+
+
+def _options(loss: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The recipe's settings of a loss, as its trainer's config names them."""
+    options = {key: settings[key] for key in ("loss_weights", "simpo_gamma", "cpo_alpha") if key in settings}
+    if types := settings.get("loss_type"):
+        options["loss_type"] = types[0] if len(types) == 1 else types
+    if smoothing := settings.get("label_smoothing"):
+        options["label_smoothing_factor" if loss == "causal-lm" else "label_smoothing"] = smoothing
+    return options
 
 
 def _tokenizer(pad: int) -> Any:

@@ -98,10 +98,11 @@ class Engine:
         if not is_judged or measured.fault is not None:
             return answer | measured.to_json()
         settings = {key: value for key, value in request["reference"].items() if key not in _OF_BENCH[:3]} | _IN_FLOAT32
-        if self._reference is None or self._reference[0] != (settings, request["steps"]):
+        if self._reference is None or self._reference[0] != (settings, request["steps"], request["shares"]):
             self._reference = None
             gc.collect()
-            self._reference = (settings, request["steps"]), self._train(self._build(settings), request, True, True)
+            reference = self._train(self._build(settings), request, True, True)
+            self._reference = (settings, request["steps"], request["shares"]), reference
         return answer | measured.to_json(self._reference[1])
 
     def _build(self, given: Message) -> Built:
@@ -133,9 +134,9 @@ class Engine:
             raise Refusal(f"no module or class of the model is called {unknown[0]}")
         trial, steps = Trial(bench), []
         numbers: dict[int, list[int]] = {}
-        for rows in request["steps"]:
+        for rows, share in zip(request["steps"], request["shares"], strict=True):
             made, passes = built.loss.of_step(rows)
-            steps.append(Step(passes, last_alone=made[-1].as_pass()))
+            steps.append(Step(passes, last_alone=made[-1].as_pass(), rate_share=share))
             numbers |= {
                 id(found): it.numbers
                 for found, it in zip([*passes, steps[-1].last_alone], [*made, made[-1]], strict=True)

@@ -78,6 +78,7 @@ def _with_adapter(
         is_pattern = targets and len(targets) == 1 and re.search(r"[*|\\]|^all(-linear)?$", targets[0])
         pattern = "all-linear" if targets == ["all"] else targets and targets[0]
         options |= {"target_modules": pattern if is_pattern else targets, **keys.adapter}
+        options |= {"use_dora": True} if settings.get("lora_dora") else {}
         options["task_type"] = "SEQ_CLS" if "Classification" in type(model).__name__ else None
     torch.manual_seed(0)
     return peft.get_peft_model(model, kind(**options))
@@ -118,7 +119,7 @@ def optimizer_for(
     optimizer = _make(settings["optimizer"], listed, {**settings, **keys.optimizer})
 
     moments = {"adamw": ("exp_avg", "exp_avg_sq"), "adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
-    names = () if keys.optimizer.get("amsgrad") else moments.get(settings["optimizer"], ())
+    names = () if settings.get("amsgrad") else moments.get(settings["optimizer"], ())
     for parameter, known in saved.items():
         stored = [it for it in (known["first_moment"], known["second_moment"]) if it]
         if names and len(stored) == len(names):

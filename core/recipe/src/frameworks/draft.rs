@@ -44,7 +44,7 @@ impl Draft {
                 layer.imply(&assumed, "eps", 1e-8);
             }
         }
-        KEYS.iter().filter_map(|key| layer.settings.remove(*key)).collect()
+        KEYS.iter().filter_map(|key| layer.settings.remove(*key)).filter(|setting| !is_idle(setting)).collect()
     }
 
     /// The switches that mean the same to everyone.
@@ -53,6 +53,17 @@ impl Draft {
         if let Some(cause) = layer.switch("@vanilla_loss").or(layer.switch("@paired_kto")) {
             layer.overrule(&cause, "loss", "kto-pair");
             layer.imply(&cause, "order", "balanced");
+        }
+        if let Some(cause) = layer.switch("@classifies").filter(|_| layer.get("loss").is_none()) {
+            layer.imply(&cause, "loss", "classification");
+        }
+        // A trainer of preferences has the Trainer's own smoothing among its arguments, and does not use it.
+        if ["dpo", "ipo", "cpo", "simpo", "orpo", "kto", "kto-pair"].contains(&layer.value("loss").to_string().as_str())
+        {
+            layer.settings.retain(|key, setting| key != "label_smoothing" || setting.source == Source::CommandLine);
+        }
+        if let Some(cause) = layer.get("@pair_smoothing").cloned() {
+            layer.overrule(&cause, "label_smoothing", cause.value.clone());
         }
         if layer.switch("@fp4").is_some()
             && let Some(quantize) = layer.settings.get_mut("quantize")
@@ -137,6 +148,17 @@ impl Draft {
     pub fn shuffle_and_clip(&mut self) {
         self.default("order", "shuffled");
         self.default("max_grad_norm", 1.0);
+    }
+}
+
+/// Whether it is an option that every save of some trainer has, at the value that does nothing.
+fn is_idle(setting: &Setting) -> bool {
+    let word = setting.value.to_string();
+    match setting.key.as_str() {
+        "amsgrad" | "nesterov" | "lora_dora" => word == "false" && setting.source < Source::CommandLine,
+        "label_smoothing" => setting.value.as_f64() == Some(0.0),
+        "loss_type" => ["nll", "chunked_nll", "cross_entropy", "sigmoid", "kto", "kto_pair"].contains(&word.as_str()),
+        _ => false,
     }
 }
 

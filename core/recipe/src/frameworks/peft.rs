@@ -10,6 +10,8 @@ pub(crate) const NAMES: &[Name] = &[
     name("lora_r", "lora_r lora_rank"),
     name("lora_alpha", "lora_alpha"),
     name("lora_rslora", "lora_rslora use_rslora peft_use_rslora lora_use_rslora"),
+    name("lora_dora", "lora_dora use_dora peft_use_dora"),
+    name("@classifies", "task_type lora_task_type").meaning(&[("seq_cls", "true")]),
     name("lora_targets", "lora_targets lora_target lora_target_modules target_modules"),
     name("modules_to_save", "modules_to_save lora_modules_to_save additional_target"),
     name("@upcasts_adapter", "autocast_adapter_dtype peft_autocast_adapter_dtype"),

@@ -22,6 +22,8 @@ pub(super) const FACTS: Facts = Facts {
         ("autocast", "float16", "set fp16 to true"),
         ("loss_scale", "dynamic", "set fp16 to true"),
         ("lr", "*", "set learning_rate to {}"),
+        ("warmup", "*", "set warmup_steps to {} or more"),
+        ("label_smoothing", "*", "set label_smoothing_factor to {}"),
         ("eps", "*", "set adam_epsilon to {}"),
         ("weight_decay", "*", "set weight_decay to {}"),
         ("batch_size", "*", "set per_device_train_batch_size to {}"),

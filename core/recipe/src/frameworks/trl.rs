@@ -21,8 +21,19 @@ pub(super) const FACTS: Facts = Facts {
         name("supervise", "completion_only_loss").meaning(&[("true", "completion"), ("false", "all")]),
         name("long_rows", "truncation_mode").meaning(&[("keep_start", "keep-start"), ("keep_end", "keep-end")]),
         name("@packing", "packing").plain_only("false"),
-        name("@packs_whole_rows", "packing_strategy").meaning(&[("wrapped bfd_split", "true"), ("bfd", "false")]),
+        name("@packing_strategy", "packing_strategy").meaning(&[
+            ("wrapped", "wrapped"),
+            ("bfd_split", "bfd-split"),
+            ("bfd ffd", "bfd"),
+        ]),
         name("", "loss_type").meaning(&[("nll chunked_nll sigmoid kto", NOTHING)]),
+        name("loss_type", "loss_type").own(),
+        name("@paired_kto", "loss_type").meaning(&[("kto_pair", "true")]).own(),
+        name("loss_weights", "loss_weights").own(),
+        name("@pair_smoothing", "label_smoothing").own(),
+        name("simpo_gamma", "simpo_gamma").own(),
+        name("cpo_alpha", "cpo_alpha").own(),
+        name("router_loss", "router_aux_loss_coef").own(),
     ],
     read,
     resolve,
@@ -30,6 +41,7 @@ pub(super) const FACTS: Facts = Facts {
         ("trainable_dtype", "float32", KEEP_THE_ADAPTER),
         ("long_rows", "keep-end", "set truncation_mode to keep_end"),
         ("supervise", "completion", "set assistant_only_loss or completion_only_loss to true"),
+        ("router_loss", "*", "set router_aux_loss_coef to {}"),
         ("lora_rslora", "*", "set use_rslora to {}"),
     ],
     ..Facts::NONE
@@ -97,9 +109,14 @@ fn supervised(draft: &mut Draft) {
     match draft.layer.switch("@packing") {
         None => draft.default("drop_empty", true),
         // Packing does its own cutting, and drops nothing.
-        Some(packing) => match draft.layer.switch("@packs_whole_rows") {
-            Some(strategy) => draft.layer.overrule(&strategy, "long_rows", "wrap"),
-            None => draft.layer.overrule(&packing, "long_rows", "keep-start"),
-        },
+        Some(packing) => {
+            let strategy = draft.layer.value("@packing_strategy").as_str().unwrap_or("bfd").to_owned();
+            let long_rows = if strategy == "bfd" { "keep-start" } else { "wrap" };
+            let cause = draft.layer.get("@packing_strategy").filter(|_| strategy != "bfd").unwrap_or(&packing).clone();
+            draft.layer.imply(&packing, "packing", strategy);
+            if draft.word("packing") != "none" {
+                draft.layer.overrule(&cause, "long_rows", long_rows);
+            }
+        }
     }
 }

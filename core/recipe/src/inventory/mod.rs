@@ -81,6 +81,7 @@ impl Given {
         let is_planned = !is_saved && ["lora_r", "lora_targets"].iter().any(|key| recipe.get(key).is_some());
         let applies = |(class, entry): &(Class, &Setting)| match class {
             Class::Harmless => false,
+            _ if is_replayed(entry, recipe) => false,
             Class::Unimplemented => true,
             // What a saved adapter says of itself outranks any other config.
             Class::OfAdapter if adapter.is_some() => entry.place == saved::ADAPTER_CONFIG,
@@ -98,6 +99,18 @@ impl Given {
             }
         }
         inventory
+    }
+}
+
+/// Whether replay implements a key that it does not implement everywhere.
+fn is_replayed(entry: &Setting, recipe: &Recipe) -> bool {
+    match entry.key.rsplit('.').next() {
+        // Only TRL's becomes a setting.
+        Some("packing") => recipe.get("packing").is_some(),
+        Some("init_lora_weights") if entry.place == saved::ADAPTER_CONFIG => {
+            ["pissa", "olora"].contains(&entry.value.to_string().to_lowercase().as_str())
+        }
+        _ => false,
     }
 }
 

@@ -53,6 +53,8 @@ pub(super) const NAMES: &[Name] = &[
     name("optimizer", "opt").vague(),
     name("@compensated", "bf16_stochastic_round stochastic_rounding use_kahan_summation kahan_sum"),
     name("fused", "fused").vague(),
+    name("amsgrad", "amsgrad"),
+    name("nesterov", "nesterov"),
     name("lr", "learning_rate lr max_lr peak_lr"),
     name("eps", "adam_epsilon adam_eps opt_eps"),
     name("eps", "eps epsilon").vague(),
@@ -71,6 +73,7 @@ pub(super) const NAMES: &[Name] = &[
     name("loss", "stage rl rlhf_type").meaning(LOSSES).plain_only("dpo kto sft pt").vague(),
     name("loss", "stage rlhf_type").meaning(&[("rm", "reward"), ("sft pt", NOTHING)]).vague(),
     name("@paired_kto", "loss_type pref_loss").meaning(&[("kto_pair", "true")]),
+    name("label_smoothing", "label_smoothing_factor"),
     name("beta", "beta").vague(),
     name("attention", "attention").vague(),
     name("attention", "attn_implementation attn_impl flash_attn flash_attention sdp_attention").meaning(&[

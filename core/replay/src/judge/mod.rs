@@ -1,10 +1,13 @@
 //! One judge and one search, for any way of running a step. A job only measures; what that means is decided here.
 
+mod divergence;
+mod rates;
 mod search;
 mod update;
 mod verdict;
 
 use ckpt_audit_compute::Precision;
+pub use divergence::{Level, Trend};
 pub use search::{Candidates, change, for_loss, for_precision, search};
 pub use update::{Group, Sums, Update};
 pub use verdict::judge;
@@ -33,7 +36,13 @@ pub trait Job {
     fn candidates(&self, setup: &Setup, fault: &Fault) -> Candidates {
         let by_memory =
             if fault.phase == Phase::Loss { for_loss(&setup.settings) } else { for_precision(setup, fault) };
-        Candidates { by_memory, last: None }
+        let rows = fault.are_rows_to_blame.then(|| [&setup.settings.drop_rows[..], &fault.rows].concat());
+        Candidates { by_memory, last: rows.map(|rows| Assignments::from_iter([("drop_rows", rows.into())])) }
+    }
+
+    /// Whether a run can take more steps than one, as a warm-up does.
+    fn has_many_steps(&self) -> bool {
+        false
     }
 
     /// Why a search cannot try this change.

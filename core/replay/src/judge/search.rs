@@ -6,8 +6,8 @@ use ckpt_audit_sdk::Value;
 use super::verdict::try_fix;
 use super::{Job, Setup};
 use crate::losses::Loss;
-use crate::settings::{LossScale, Optimizer, Order, Settings};
-use crate::{Assignments, Error, Fault, Phase, Result, Run, Search, Verdict};
+use crate::settings::{LossScale, Order, Settings};
+use crate::{Assignments, Error, Fault, Fix, Phase, Result, Run, Search, Verdict};
 
 pub struct Candidates {
     pub by_memory: Vec<Assignments>,
@@ -15,41 +15,94 @@ pub struct Candidates {
     pub last: Option<Assignments>,
 }
 
+pub(super) struct Searcher<'a, J: Job> {
+    pub job: &'a mut J,
+    pub search: Search,
+    baseline: &'a J::Plan,
+    run: &'a Run,
+}
+
 /// Tries the `suggested` changes and others that fit the failure of `run`, the cheapest to train with first, until one
-/// is confirmed.
+/// is confirmed. Once a run diverges, it turns to the rate.
 pub fn search<J: Job>(job: &mut J, run: &Run, suggested: &[Assignments]) -> Result<Search> {
-    let mut search = Search::default();
-    let Some(fault) = &run.first_non_finite else { return Ok(search) };
-    let baseline = job.plan(&Assignments::default())?;
-    let setup = J::setup(&baseline);
-    let Candidates { by_memory, last } = job.candidates(setup, fault);
-
-    let mut candidates: Vec<(J::Plan, Assignments)> = Vec::new();
-    for change in suggested.iter().cloned().chain(by_memory).chain(last.clone()).map(|change| trimmed(change, setup)) {
-        let is_new =
-            |plan| [&baseline].into_iter().chain(candidates.iter().map(|it| &it.0)).all(|it| !J::are_alike(it, plan));
-        match (J::obstacle(&change), job.plan(&change)) {
-            _ if search.untried.iter().any(|(other, _)| *other == change) => {}
-            (Some(why), _) => search.untried.push((change, why.to_owned())),
-            (_, Err(error @ (Error::Read(_) | Error::Device(_)))) => return Err(error),
-            (_, Err(error)) => search.untried.push((change, error.to_string())),
-            (_, Ok(plan)) if is_new(&plan) => candidates.push((plan, change)),
-            (_, Ok(_)) => {}
-        }
+    if run.is_sound() {
+        return Ok(Search::default());
     }
-    candidates.sort_by_key(|(plan, change)| (Some(change) == last.as_ref(), J::setup(plan).training_bytes));
-
-    for (plan, change) in candidates {
-        match try_fix(job, (&baseline, run), (&plan, change.clone()), true) {
-            Ok(fix) => search.fixes.push(fix),
-            Err(Error::Memory(why) | Error::Data(why) | Error::Refused(why)) => search.untried.push((change, why)),
-            Err(error) => return Err(error),
+    let (baseline, unchanged) = (&job.plan(&Assignments::default())?, &Assignments::default());
+    let mut searcher = Searcher { job, search: Search::default(), baseline, run };
+    let Some(fault) = &run.first_non_finite else {
+        searcher.lower_the_rate(unchanged)?;
+        return searcher.steady(unchanged).map(|()| searcher.search);
+    };
+    let Candidates { by_memory, last } = searcher.job.candidates(J::setup(baseline), fault);
+    let mut verdict = None;
+    for change in searcher.by_cost(suggested.iter().cloned().chain(by_memory))? {
+        verdict = searcher.try_change(change.clone())?;
+        if verdict == Some(Verdict::Diverges) {
+            // If an update led to the fault, the rate may be all that is wrong.
+            let is_enough = fault.step > 0 && searcher.lower_the_rate(unchanged)?;
+            let is_cured = is_enough || searcher.lower_the_rate(&change)?;
+            searcher.steady(if is_enough { unchanged } else { &change })?;
+            verdict = verdict.filter(|_| !is_cured).or(Some(Verdict::Confirmed));
         }
-        if search.fixes.last().is_some_and(|fix| fix.verdict == Verdict::Confirmed) {
+        if matches!(verdict, Some(Verdict::Confirmed | Verdict::Diverges)) {
             break;
         }
     }
-    Ok(search)
+    let is_open = !matches!(verdict, Some(Verdict::Confirmed | Verdict::Diverges));
+    // Rows that are enough to break a step are worth knowing of beside a cure.
+    let dropping = last.filter(|_| is_open || fault.are_rows_to_blame && run.rows.len() > fault.rows.len());
+    let is_dropped = dropping.map(|change| searcher.try_change(change)).transpose()? == Some(Some(Verdict::Confirmed));
+    if is_open && !is_dropped && fault.step > 0 && fault.phase != Phase::Loss {
+        searcher.lower_the_rate(unchanged)?;
+    }
+    Ok(searcher.search)
+}
+
+impl<J: Job> Searcher<'_, J> {
+    /// The changes that can be run and that differ from one another.
+    fn by_cost(&mut self, changes: impl Iterator<Item = Assignments>) -> Result<Vec<Assignments>> {
+        let mut candidates: Vec<(J::Plan, Assignments)> = Vec::new();
+        for change in changes.map(|change| trimmed(change, J::setup(self.baseline))) {
+            let Some(plan) = self.plan(&change)? else { continue };
+            if [self.baseline].into_iter().chain(candidates.iter().map(|it| &it.0)).all(|it| !J::are_alike(it, &plan)) {
+                candidates.push((plan, change));
+            }
+        }
+        candidates.sort_by_key(|(plan, _)| J::setup(plan).training_bytes);
+        Ok(candidates.into_iter().map(|(_, change)| change).collect())
+    }
+
+    /// `None` for a change that cannot be run, which is noted once.
+    fn plan(&mut self, change: &Assignments) -> Result<Option<J::Plan>> {
+        let why = match (J::obstacle(change), self.job.plan(change)) {
+            (Some(why), _) => why.to_owned(),
+            (_, Err(error @ (Error::Read(_) | Error::Device(_)))) => return Err(error),
+            (_, Err(error)) => error.to_string(),
+            (_, Ok(plan)) => return Ok(Some(plan)),
+        };
+        if self.search.untried.iter().all(|(other, _)| other != change) {
+            self.search.untried.push((change.clone(), why));
+        }
+        Ok(None)
+    }
+
+    pub fn measure(&mut self, change: Assignments) -> Result<Option<Fix>> {
+        let Some(plan) = self.plan(&change)? else { return Ok(None) };
+        match try_fix(self.job, (self.baseline, self.run), (&plan, change.clone()), true) {
+            Err(Error::Memory(why) | Error::Data(why) | Error::Refused(why)) => self.search.untried.push((change, why)),
+            outcome => return outcome.map(Some),
+        }
+        Ok(None)
+    }
+
+    pub fn try_change(&mut self, change: Assignments) -> Result<Option<Verdict>> {
+        let is_known = self.search.fixes.iter().any(|fix| fix.change == change);
+        let fix = if is_known { None } else { self.measure(change)? };
+        let verdict = fix.as_ref().map(|fix| fix.verdict);
+        self.search.fixes.extend(fix);
+        Ok(verdict)
+    }
 }
 
 /// A change as the user would give it to `--fix`.
@@ -92,7 +145,7 @@ pub fn for_precision(setup: &Setup, &Fault { phase, step, .. }: &Fault) -> Vec<A
             &[("dtype", "float32"), ("trainable_dtype", "float32"), ("autocast", autocast), ("loss_scale", "none")],
         );
     }
-    if phase == Phase::Optimizer && settings.optimizer != Optimizer::Sgd && settings.eps < 1e-6 {
+    if phase == Phase::Optimizer && settings.optimizer.has_eps() && settings.eps < 1e-6 {
         // The usual advice in forums. It costs nothing, and is tried so that its verdict is seen.
         changes.insert(0, Assignments::from_iter([("eps", 1e-6.into())]));
     }

@@ -56,10 +56,16 @@ pub(super) fn try_fix<J: Job>(
     let comparison = Comparison::worst(&reference).filter(|_| run.first_non_finite.is_none());
     let (verdict, reason) = match &run.first_non_finite {
         Some(fault) => (Verdict::Fails, format!("not finite in step {}, {}", fault.step, fault.phase.name())),
-        None => decide(&steps, comparison, reference.is_finite),
+        None => match (decide(&steps, comparison, reference.is_finite), &run.divergence) {
+            ((Verdict::Confirmed, figures), Some(divergence)) => {
+                (Verdict::Diverges, format!("{figures}, but {divergence}"))
+            }
+            (decided, _) => decided,
+        },
     };
     Ok(Fix {
         how_to_apply: Vec::new(),
+        is_highest_rate: false,
         change,
         verdict,
         reason,

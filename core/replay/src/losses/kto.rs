@@ -10,7 +10,7 @@ pub fn mean(ratios: &[f64], desirable: &[bool], mismatched: &[f64], beta: f64) -
 
 /// The loss when each class is measured from the KL term that `kl` gives for it.
 pub fn against(ratios: &[f64], desirable: &[bool], beta: f64, kl: impl Fn(bool) -> f64) -> Part {
-    let mut part = Part { loss: 0.0, slopes: Vec::new(), undefined: None };
+    let mut part = Part::default();
     for (ratio, &is_desirable) in ratios.iter().zip(desirable) {
         let signed_beta = if is_desirable { beta } else { -beta };
         let value = sigmoid(signed_beta * (ratio - kl(is_desirable)));

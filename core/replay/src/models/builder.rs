@@ -4,29 +4,36 @@ use ckpt_audit_compute::Precision;
 use ckpt_audit_models::Casts;
 use ckpt_audit_sdk::{Value, text};
 
+use super::adapting::OF_EMBEDDING;
 use super::lora::LoraSettings;
 use super::names::Names;
 use super::quantized::{self, Quantizer};
-use super::{Architecture, HEAD, Model};
-use crate::ops::{Embedding, Linear, Lora, Matrix, Norm};
+use super::{Architecture, Model};
+use crate::ops::{Embedding, Linear, Matrix, Norm, NormKind};
+use crate::optimizers::state;
 use crate::parameters::{Kind, Parameter, ParameterId, Start};
-use crate::settings::Settings;
+use crate::settings::{Optimizer, Settings};
 use crate::{Caveats, Error, Result, SavedState, Source, Subject, Weight};
 
 pub struct Builder<'a> {
-    settings: &'a Settings,
+    pub settings: &'a Settings,
     source: &'a dyn Source,
-    lora: LoraSettings,
+    pub(super) lora: LoraSettings,
     quantizer: Quantizer<'a>,
     weights: Names<'a>,
-    adapter: Names<'a>,
-    parameters: Vec<Parameter>,
+    pub(super) adapter: Names<'a>,
+    pub(super) parameters: Vec<Parameter>,
+    /// The modules that the files lack, and that start at random.
+    new_modules: Vec<String>,
 }
 
 impl<'a> Builder<'a> {
-    pub fn new((subject, source): (&'a Subject, &'a dyn Source), settings: &'a Settings) -> Result<Self> {
+    pub fn new(
+        (subject, weights, source): (&'a Subject, &'a [Weight], &'a dyn Source),
+        settings: &'a Settings,
+    ) -> Result<Self> {
         // A checkpoint of a whole wrapped model holds its adapter among the weights.
-        let (inside, weights): (Vec<_>, Vec<_>) = subject.weights.iter().partition(|it| it.name.contains(".lora_"));
+        let (inside, weights): (Vec<_>, Vec<_>) = weights.iter().partition(|it| it.name.contains(".lora_"));
         let (config, adapter) = match &subject.adapter {
             Some(adapter) => (&adapter.config, adapter.weights.iter().chain(inside).collect()),
             None => (&Value::Null, inside),
@@ -40,27 +47,89 @@ impl<'a> Builder<'a> {
         }
         let (weights, adapter) = (Names::new(weights), Names::new(adapter));
         let quantizer = Quantizer::new(subject, settings);
-        Ok(Self { settings, source, lora, quantizer, weights, adapter, parameters: Vec::new() })
+        Ok(Self {
+            settings,
+            source,
+            lora,
+            quantizer,
+            weights,
+            adapter,
+            parameters: Vec::new(),
+            new_modules: Vec::new(),
+        })
     }
 
     pub fn embedding(&mut self, site: &str, rows: usize, width: usize, padding: Option<u32>) -> Result<Embedding> {
-        if self.adapter.is_empty() && self.lora.names(site) {
-            return Err(Error::Setting(format!(
-                "replay does not implement LoRA on an embedding ({site}); leave it out with --set lora_targets=NAMES"
-            )));
+        // A Trainer spares whatever has this word in its name.
+        let kind = if site.contains("bias") { Kind::BiasOrNorm } else { Kind::Matrix };
+        let weight = self.parameter(&format!("{site}.weight"), &[rows, width], kind)?;
+        let lora = self.low_rank(site, [rows, width], self.lora.planned_rank(site, false), &OF_EMBEDDING)?;
+        if lora.is_some() && self.lora.is_dora() {
+            return Err(Error::Adapter(format!("replay does not implement DoRA on an embedding ({site})")));
         }
-        let weight = self.parameter(&format!("{site}.weight"), &[rows, width], Kind::Matrix)?;
-        Ok(Embedding { site: site.to_owned(), weight, padding, zeroes_padding: false })
+        Ok(Embedding { site: site.to_owned(), weight, padding, zeroes_padding: false, scale: None, lora })
     }
 
-    pub fn rms_norm(&mut self, site: &str, width: usize, eps: f64) -> Result<Norm> {
+    pub fn norm(&mut self, site: &str, kind: NormKind, width: usize, eps: f64) -> Result<Norm> {
         let weight = self.parameter(&format!("{site}.weight"), &[width], Kind::BiasOrNorm)?;
-        Ok(Norm { site: site.to_owned(), weight, bias: None, eps })
+        let bias = (kind == NormKind::Layer).then(|| self.bias(site, width)).transpose()?;
+        Ok(Norm { site: site.to_owned(), kind, weight, bias, eps })
     }
 
-    pub fn layer_norm(&mut self, site: &str, width: usize, eps: f64) -> Result<Norm> {
-        let norm = self.rms_norm(site, width, eps)?;
-        Ok(Norm { bias: Some(self.bias(site, width)?), ..norm })
+    /// The rows of a module's weight, if the files have one.
+    pub fn saved_rows(&mut self, site: &str) -> Result<Option<usize>> {
+        let name = format!("{site}.weight");
+        let saved =
+            self.adapter.take(&name).map_err(Error::Adapter)?.or(self.weights.take(&name).map_err(Error::Weights)?);
+        Ok(saved.map(|weight| weight.stored.shape.first().map_or(1, |&rows| rows.max(1) as usize)))
+    }
+
+    /// A head's layer, which starts at random with this standard deviation if the files lack it.
+    pub fn linear_or_new(
+        &mut self,
+        site: &str,
+        [inputs, outputs]: [usize; 2],
+        bias: bool,
+        spread: f64,
+    ) -> Result<Linear> {
+        if self.saved_rows(site)?.is_some() {
+            return self.linear(site, inputs, outputs, bias);
+        }
+        self.new_modules.push(site.to_owned());
+        let trains = self.adapter.is_empty() && (!self.lora.is_planned() || self.lora.saves(&format!("{site}.")));
+        let mut push = |part: &str, shape: &[usize], kind, start| {
+            let id =
+                self.push_new(&format!("{site}.{part}"), shape, kind, start, self.dtype(trains).or(self.model_dtype()));
+            self.parameters[id].trains = trains;
+            id
+        };
+        let weight = push("weight", &[outputs, inputs], Kind::Matrix, Start::Random((spread * 3f64.sqrt()) as f32));
+        let bias = bias.then(|| push("bias", &[outputs], Kind::BiasOrNorm, Start::Zeros));
+        self.adapt(Matrix { site: site.to_owned(), weight, bias, transposed: false }, inputs, outputs)
+    }
+
+    /// A linear layer that transformers neither quantizes nor loads as float16, but as float32.
+    pub fn never_float16(&mut self, site: &str, inputs: usize, outputs: usize) -> Result<Linear> {
+        let weight = self.parameter(&format!("{site}.weight"), &[outputs, inputs], Kind::Matrix)?;
+        let own = &mut self.parameters[weight];
+        if own.precision == Precision::F16 {
+            own.precision = Precision::F32;
+        }
+        self.adapt(Matrix { site: site.to_owned(), weight, bias: None, transposed: false }, inputs, outputs)
+    }
+
+    /// Makes the matrices that `build` asks for an expert's.
+    pub fn as_expert<T>(&mut self, build: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let first = self.parameters.len();
+        let built = build(self)?;
+        for matrix in self.parameters[first..].iter_mut().filter(|it| it.kind == Kind::Matrix && it.shape.len() == 2) {
+            matrix.kind = Kind::Expert;
+            // It would take its statistics over all of a layer's experts together.
+            if matrix.trains && self.settings.optimizer == Optimizer::Adafactor {
+                return Err(Error::Setting("replay does not implement optimizer=adafactor on experts".to_owned()));
+            }
+        }
+        Ok(built)
     }
 
     pub fn linear(&mut self, site: &str, inputs: usize, outputs: usize, bias: bool) -> Result<Linear> {
@@ -83,25 +152,26 @@ impl<'a> Builder<'a> {
         self.adapt(Matrix { site: site.to_owned(), weight, bias, transposed }, inputs, outputs)
     }
 
-    /// `lm_head`, which when `tied` shares the embedding's weight unless peft has made a copy of either, or the two
+    /// The output layer, which when `tied` shares the embedding's weight unless peft has made a copy of either, or the two
     /// were saved with different values.
-    pub fn head(&mut self, embedding: &Embedding, tied: bool) -> Result<Linear> {
+    pub fn head(&mut self, site: &str, embedding: &Embedding, tied: bool) -> Result<Linear> {
         let shape = &self.parameters[embedding.weight].shape;
         let (outputs, inputs) = (shape[0], shape[1]);
-        let has_copy = self.adapter.take(HEAD).map_err(Error::Adapter)?.is_some() && self.lora.has_config();
+        let name = &format!("{site}.weight");
+        let has_copy = self.adapter.take(name).map_err(Error::Adapter)?.is_some() && self.lora.has_config();
         let (mut weight, table) = (embedding.weight, format!("{}.weight", embedding.site));
-        if !tied || has_copy || self.are_saved_apart(HEAD, &table)? {
-            return self.linear("lm_head", inputs, outputs, false);
+        if !tied || has_copy || self.are_saved_apart(name, &table)? {
+            return self.linear(site, inputs, outputs, false);
         }
-        if (self.lora.saves(HEAD) || self.lora.saves(&table))
+        if (self.lora.saves(name) || self.lora.saves(&table))
             && !self.lora.keeps_ties()
             && let Some(original) = self.weights.take(&table).map_err(Error::Weights)?
         {
-            let trains = self.adapter.is_empty() && self.lora.saves(HEAD);
-            let copy = self.push_saved(HEAD, &[outputs, inputs], Kind::Matrix, original, self.dtype(trains), trains);
+            let trains = self.adapter.is_empty() && self.lora.saves(name);
+            let copy = self.push_saved(name, &[outputs, inputs], Kind::Matrix, original, self.dtype(trains), trains);
             weight = copy.map_err(Error::Weights)?;
         }
-        self.adapt(Matrix { site: "lm_head".to_owned(), weight, bias: None, transposed: false }, inputs, outputs)
+        self.adapt(Matrix { site: site.to_owned(), weight, bias: None, transposed: false }, inputs, outputs)
     }
 
     fn are_saved_apart(&mut self, one: &str, other: &str) -> Result<bool> {
@@ -110,10 +180,9 @@ impl<'a> Builder<'a> {
         Ok(!one.stored.equals(&other.stored, self.source)?)
     }
 
-    /// Passes over a layer that the model has and the loss does not use, so that it gets no gradient.
-    pub fn leave_out(&mut self, site: &str) -> Result<()> {
-        let mut parts = ["weight", "bias"].into_iter();
-        parts.try_for_each(|part| self.weights.take(&format!("{site}.{part}")).map(drop)).map_err(Error::Weights)
+    /// Passes over saved tensors that are buffers, or that the loss does not use.
+    pub fn leave_out(&mut self, is_meant: impl Fn(&str) -> bool) {
+        self.weights.take_all(is_meant);
     }
 
     pub fn finish(self, architecture: Box<dyn Architecture>) -> Result<Model> {
@@ -141,6 +210,10 @@ impl<'a> Builder<'a> {
         if !self.lora.has_alpha() && self.parameters.iter().any(|parameter| parameter.kind == Kind::LoraA) {
             notes.push("no lora_alpha was found, so replay took peft's default of 8".to_owned());
             caveats.assumed.push("lora_alpha=8".to_owned());
+        }
+        if !self.new_modules.is_empty() {
+            let modules = text::list(&self.new_modules, usize::MAX);
+            notes.push(format!("the files have no {modules}, so that starts at random, as it would in training"));
         }
         notes.extend(quantized::notes(&self.parameters));
         if self.parameters.iter().any(|parameter| parameter.quantization.is_some()) {
@@ -186,40 +259,20 @@ impl<'a> Builder<'a> {
         self.casts().of(trains, false)
     }
 
-    fn casts(&self) -> Casts<Precision> {
+    pub(super) fn casts(&self) -> Casts<Precision> {
         Casts { model: self.settings.dtype, trainable: self.settings.trainable_dtype }
     }
 
-    /// Wraps a matrix in its saved or planned LoRA, if it has one.
-    fn adapt(&mut self, base: Matrix, inputs: usize, outputs: usize) -> Result<Linear> {
-        let sites = ["lora_A", "lora_B"].map(|half| format!("{}.{half}", base.site));
-        let [name_a, name_b] = sites.each_ref().map(|site| format!("{site}.weight"));
-        let [saved_a, saved_b] = [&name_a, &name_b].map(|name| self.adapter.take(name).map_err(Error::Adapter));
-        let planned = self.lora.planned_rank(&base.site).filter(|_| self.adapter.is_empty());
-        let (rank, a, b) = match (saved_a?, saved_b?, planned) {
-            (None, None, None) => return Ok(Linear { base, lora: None }),
-            (None, None, Some(rank)) => {
-                let a = self.push_new(name_a, [rank, inputs], Kind::LoraA, Start::Random);
-                (rank, a, self.push_new(name_b, [outputs, rank], Kind::LoraB, Start::Zeros))
-            }
-            (Some(a), Some(b), _) => {
-                let rank = a.stored.shape.first().map_or(1, |&rank| rank.max(1) as usize);
-                let dtype = self.casts().of(true, true);
-                let a = self.push_saved(&name_a, &[rank, inputs], Kind::LoraA, a, dtype, true);
-                let b = self.push_saved(&name_b, &[outputs, rank], Kind::LoraB, b, dtype, true);
-                (rank, a.map_err(Error::Adapter)?, b.map_err(Error::Adapter)?)
-            }
-            _ => return Err(Error::Adapter(format!("it has only one of {name_a} and {name_b}; save it again"))),
-        };
-        let [site_a, site_b] = sites;
-        let matrix = |site, weight| Matrix { site, weight, bias: None, transposed: false };
-        let lora = Lora { a: matrix(site_a, a), b: matrix(site_b, b), scale: self.lora.scale(&base.site, rank) };
-        Ok(Linear { base, lora: Some(lora) })
-    }
-
-    fn push_new(&mut self, name: String, shape: [usize; 2], kind: Kind, start: Start) -> ParameterId {
-        let precision = self.casts().of(true, true).unwrap_or(Precision::F32);
-        let (shape, saved) = (shape.into(), SavedState::default());
+    pub(super) fn push_new(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        kind: Kind,
+        start: Start,
+        dtype: Option<Precision>,
+    ) -> ParameterId {
+        let (name, shape, saved) = (name.to_owned(), shape.into(), SavedState::default());
+        let precision = dtype.unwrap_or(Precision::F32);
         self.parameters.push(Parameter {
             name,
             shape,
@@ -233,7 +286,7 @@ impl<'a> Builder<'a> {
         self.parameters.len() - 1
     }
 
-    fn push_saved(
+    pub(super) fn push_saved(
         &mut self,
         name: &str,
         shape: &[usize],
@@ -242,8 +295,12 @@ impl<'a> Builder<'a> {
         dtype: Option<Precision>,
         trains: bool,
     ) -> std::result::Result<ParameterId, String> {
-        let moments = [&state.first_moment, &state.second_moment].into_iter().flatten().filter(|_| trains);
-        for (what, tensor) in moments.map(|moment| ("the saved optimizer state of ", moment)).chain([("", stored)]) {
+        let is_resumed = trains && state::resumes(self.settings, state, shape);
+        let layout = if is_resumed { state::layout(self.settings, shape) } else { Vec::new() };
+        let moments =
+            layout.iter().filter_map(|it| Some(("the saved optimizer state of ", state.get(it.key)?, &it.shape[..])));
+        let master = state.master.as_ref().filter(|_| trains).map(|master| ("the master copy of ", master, shape));
+        for (what, tensor, shape) in moments.chain(master).chain([("", stored, shape)]) {
             if !tensor.shape.iter().copied().eq(shape.iter().map(|&size| size as u64)) {
                 let found = &tensor.shape;
                 return Err(format!(

@@ -1,5 +1,7 @@
 //! Checked reads of `config.json`.
 
+use std::collections::BTreeMap;
+
 use ckpt_audit_sdk::Value;
 
 use crate::ops::Activation;
@@ -33,11 +35,6 @@ impl Config<'_> {
         Ok(self.read(key, "true or false", Value::as_bool)?.unwrap_or(default))
     }
 
-    /// An absent window is transformers' default; a null one is none.
-    pub fn sliding_window(self) -> Result<Option<usize>> {
-        if self.0.has("sliding_window") { self.optional_size("sliding_window") } else { Ok(Some(4096)) }
-    }
-
     pub fn activation(self, key: &str, default: Activation) -> Result<Activation> {
         match self.0.get(key) {
             Value::Null => Ok(default),
@@ -59,12 +56,8 @@ impl Config<'_> {
         }
     }
 
-    /// Refuses what shares a `model_type` with a known model and is something else. `head` ends the right class's name.
-    pub fn refuse_other_models(self, head: &str) -> Result<()> {
-        let is_known = |class: &str| class.ends_with(head) || class.ends_with("Model");
-        if let Some(class) = self.0.get("architectures").items().iter().find(|class| !is_known(&class.to_string())) {
-            return Err(unimplemented_option("architectures", class));
-        }
+    /// Refuses the options with which any model is something else.
+    pub fn refuse_other_models(self) -> Result<()> {
         if let Some(method) = self.0.get("quantization_config").get("quant_method").as_str()
             && method != "bitsandbytes"
         {
@@ -85,6 +78,21 @@ impl Config<'_> {
             parsed => Ok(parsed),
         }
     }
+}
+
+/// The entries of a text such as `eps=1e-5 tied=true`.
+pub fn entries(text: &str) -> impl Iterator<Item = (&str, Value)> {
+    text.split_whitespace().filter_map(|entry| entry.split_once('=')).map(|(key, word)| {
+        let typed = word.parse().map(Value::Int).or(word.parse().map(Value::Float)).or(word.parse().map(Value::Bool));
+        (key, typed.unwrap_or_else(|_| if word == "none" { Value::Null } else { word.into() }))
+    })
+}
+
+/// A config with `defaults` for the keys that it lacks, and with each second of `spellings` under the first.
+pub fn completed(saved: &Value, defaults: &str, spellings: &[(&str, &str)]) -> Value {
+    let respelled = spellings.iter().map(|&(key, own)| (key, saved.get(own).clone())).filter(|it| !it.1.is_null());
+    let own = saved.entries().iter().map(|(key, value)| (key.as_str(), value.clone()));
+    Value::map(entries(defaults).chain(own).chain(respelled).collect::<BTreeMap<_, _>>())
 }
 
 fn missing(key: &str) -> Error {

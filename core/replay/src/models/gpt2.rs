@@ -1,7 +1,9 @@
 //! GPT-2: learned positions, layer norms, and `Conv1D` in place of linear layers.
 
+use super::heads::Head;
 use super::{Architecture, Builder, Config, Sizes};
-use crate::ops::{Activation, Attention, Embedding, Linear, Norm, Sees};
+use crate::losses::Loss;
+use crate::ops::{Activation, Attention, Embedding, Linear, Norm, NormKind, Sees, Upcast};
 use crate::tape::{Forward, Var};
 use crate::{Error, Result};
 
@@ -13,7 +15,7 @@ struct Gpt2 {
     positions: Embedding,
     blocks: Vec<Block>,
     norm: Norm,
-    head: Linear,
+    head: Head,
 }
 
 struct Block {
@@ -38,7 +40,7 @@ pub fn build(config: Config, builder: &mut Builder) -> Result<Box<dyn Architectu
     let activation = config.activation("activation_function", Activation::GeluNew)?;
     let scale = if config.flag("scale_attn_weights", true)? { (head_size as f64).powf(-0.5) } else { 1.0 };
     let scales_by_layer = config.flag("scale_attn_by_inverse_layer_idx", false)?;
-    let upcasts = config.flag("reorder_and_upcast_attn", false)?;
+    let upcast = if config.flag("reorder_and_upcast_attn", false)? { Upcast::BeforeProduct } else { Upcast::Never };
 
     let tokens = builder.embedding("transformer.wte", vocabulary, hidden, None)?;
     let positions = builder.embedding("transformer.wpe", longest, hidden, None)?;
@@ -47,19 +49,22 @@ pub fn build(config: Config, builder: &mut Builder) -> Result<Box<dyn Architectu
         let at = |name: &str| format!("{site}.{name}");
         let scale = if scales_by_layer { scale / (index + 1) as f64 } else { scale } as f32;
         Ok(Block {
-            attention_norm: builder.layer_norm(&at("ln_1"), hidden, eps)?,
+            attention_norm: builder.norm(&at("ln_1"), NormKind::Layer, hidden, eps)?,
             qkv: builder.conv1d(&at("attn.c_attn"), hidden, 3 * hidden)?,
-            attention: Attention { site: at("attn"), scale, sees: Sees::Past(None), upcasts },
+            attention: Attention { upcast, ..Attention::new(at("attn"), scale, Sees::Past(None)) },
             output: builder.conv1d(&at("attn.c_proj"), hidden, hidden)?,
-            mlp_norm: builder.layer_norm(&at("ln_2"), hidden, eps)?,
+            mlp_norm: builder.norm(&at("ln_2"), NormKind::Layer, hidden, eps)?,
             up: builder.conv1d(&at("mlp.c_fc"), hidden, inner)?,
             down: builder.conv1d(&at("mlp.c_proj"), inner, hidden)?,
             site,
         })
     };
     let blocks: Vec<_> = (0..config.size("n_layer")?).map(block).collect::<Result<_>>()?;
-    let norm = builder.layer_norm("transformer.ln_f", hidden, eps)?;
-    let head = builder.head(&tokens, config.flag("tie_word_embeddings", true)?)?;
+    let norm = builder.norm("transformer.ln_f", NormKind::Layer, hidden, eps)?;
+    let head = match builder.settings.loss {
+        Loss::Classes => Head::score(config, builder, hidden)?,
+        _ => Head::Tokens(builder.head("lm_head", &tokens, config.flag("tie_word_embeddings", true)?)?, None),
+    };
     let sizes = Sizes {
         vocabulary,
         layers: blocks.len(),
@@ -68,7 +73,8 @@ pub fn build(config: Config, builder: &mut Builder) -> Result<Box<dyn Architectu
         heads,
         positions: Some(longest),
         context: longest,
-        types: None,
+        classes: head.classes(),
+        ..Sizes::PLAIN
     };
     Ok(Box::new(Gpt2 { sizes, head_size, activation, tokens, positions, blocks, norm, head }))
 }
@@ -78,20 +84,19 @@ impl Architecture for Gpt2 {
         self.sizes
     }
 
-    fn embed(&self, pass: &mut Forward) -> Result<Var> {
+    fn embed(&self, pass: &mut Forward) -> Result<Vec<Var>> {
         let tokens = pass.embed(&self.tokens, &pass.inputs.tokens.ids)?;
         let positions = pass.embed(&self.positions, &pass.inputs.tokens.positions)?;
-        pass.add("transformer", &tokens, &positions)
+        Ok(vec![pass.add("transformer", &tokens, &positions)?])
     }
 
-    fn layer(&self, index: usize, pass: &mut Forward, hidden: &Var) -> Result<Var> {
-        let block = &self.blocks[index];
+    fn layer(&self, index: usize, pass: &mut Forward, carried: Vec<Var>) -> Result<Vec<Var>> {
+        let (block, hidden) = (&self.blocks[index], &carried[0]);
         let x = pass.norm(&block.attention_norm, hidden)?;
         let qkv = pass.linear(&block.qkv, &x)?;
-        let [queries, keys, values] = [0, 1, 2].map(|part| {
-            let columns = pass.columns(&block.attention.site, &qkv, part, 3)?;
-            pass.split_heads(&block.attention.site, &columns, self.head_size)
-        });
+        let site = &block.attention.site;
+        let [queries, keys, values] =
+            pass.parts(site, &qkv, [self.sizes.hidden; 3]).map(|it| pass.split_heads(site, &it, self.head_size));
         let attended = pass.attend(&block.attention, [&queries?, &keys?, &values?], hidden.slot.precision)?;
         let attended = pass.linear(&block.output, &attended)?;
         let hidden = pass.add(&block.site, hidden, &attended)?;
@@ -100,11 +105,11 @@ impl Architecture for Gpt2 {
         let x = pass.linear(&block.up, &x)?;
         let x = pass.activate(&format!("{}.mlp.act", block.site), self.activation, &x)?;
         let x = pass.linear(&block.down, &x)?;
-        pass.add(&block.site, &hidden, &x)
+        Ok(vec![pass.add(&block.site, &hidden, &x)?])
     }
 
     fn head(&self, pass: &mut Forward, hidden: &Var) -> Result<Var> {
         let hidden = pass.norm(&self.norm, hidden)?;
-        pass.linear(&self.head, &hidden)
+        self.head.logits(pass, &hidden)
     }
 }

@@ -3,14 +3,15 @@
 use ckpt_audit_models::{LoraConfig, Targets, default_lora_targets};
 use ckpt_audit_sdk::{Recipe, Value};
 
+use super::is_head;
+use crate::residual::Subspace;
 use crate::settings::Settings;
 use crate::{Error, Result};
 
 /// peft's default for both the rank and alpha.
 const DEFAULT: u64 = 8;
 /// Options of `adapter_config.json` that make it something other than plain LoRA.
-const VARIANTS: [&str; 9] = [
-    "use_dora",
+const VARIANTS: [&str; 8] = [
     "use_qalora",
     "use_bdlora",
     "lora_bias",
@@ -24,6 +25,7 @@ const VARIANTS: [&str; 9] = [
 pub struct LoraSettings {
     config: LoraConfig,
     has_config: bool,
+    is_dora: bool,
 }
 
 impl LoraSettings {
@@ -53,7 +55,8 @@ impl LoraSettings {
         if config.targets.is_empty() {
             config.targets = Targets::planned(default_lora_targets(model).iter().map(String::as_str));
         }
-        Ok(Self { config, has_config })
+        let is_dora = if has_config { is_set(config.get("use_dora")) } else { settings.lora_dora };
+        Ok(Self { config, has_config, is_dora })
     }
 
     /// Whether the recipe asks for a new adapter.
@@ -61,14 +64,24 @@ impl LoraSettings {
         self.config.is_planned()
     }
 
-    /// Whether the targets name this module, which `all-linear` does not.
-    pub fn names(&self, site: &str) -> bool {
-        self.is_planned() && self.config.targets.names(site)
+    pub fn is_dora(&self) -> bool {
+        self.is_dora
     }
 
-    /// The rank of the new adapter on this linear module, if it gets one.
-    pub fn planned_rank(&self, site: &str) -> Option<usize> {
-        let targeted = self.names(site) || self.is_planned() && self.config.targets.is_all_linear && site != "lm_head";
+    /// What a saved adapter's start took out of each base weight, which may be stored `transposed`.
+    pub fn removed_subspace(&self, transposed: bool) -> Option<Subspace> {
+        match self.config.get("init_lora_weights").as_str()?.to_lowercase().as_str() {
+            "pissa" => Some(Subspace::Principal),
+            "olora" => Some(Subspace::FirstInputs { are_rows: transposed }),
+            _ => None,
+        }
+    }
+
+    /// The rank of the new adapter on this module, if it gets one.
+    pub fn planned_rank(&self, site: &str, is_linear: bool) -> Option<usize> {
+        // A router is no linear module to peft.
+        let is_among_all = is_linear && self.config.targets.is_all_linear && !is_head(site) && !site.ends_with(".gate");
+        let targeted = self.is_planned() && (is_among_all || self.config.targets.names(site));
         let rank = self.config.rank(site).map_or(DEFAULT, |(rank, _)| rank);
         (targeted && !self.saves(&format!("{site}."))).then_some(rank as usize)
     }
@@ -92,8 +105,9 @@ impl LoraSettings {
         !self.has_config || self.saves(name) || (biases && name.ends_with(".bias"))
     }
 
+    /// peft trains a classifier's head without being told.
     pub fn saves(&self, name: &str) -> bool {
-        self.config.saves(name)
+        self.config.saves(name) || ["classifier.", "score."].iter().any(|head| name.starts_with(head))
     }
 
     /// Whether a copy of the embedding stays tied to the head.

@@ -1,51 +1,47 @@
-//! Architectures. To add one, write a file that builds an [`Architecture`], and list it in [`KNOWN`].
+//! Architectures, which [`families`] lists, under the [`heads`] of their tasks.
 
+mod adapting;
 mod builder;
 mod config;
 mod decoder;
-mod ernie;
+mod encoder;
+mod families;
 mod gpt2;
-mod llama;
+mod heads;
 mod lora;
-mod mistral;
 mod names;
 mod quantized;
-mod qwen;
 mod rope_scaling;
+mod stacked;
+mod t5;
 
 use builder::Builder;
 use config::Config;
+use families::Family;
+pub use heads::is_head;
 
 use ckpt_audit_compute::Precision;
+use ckpt_audit_sdk::Recipe;
 
-use crate::losses::Loss;
+use crate::batch::Numbering;
 use crate::parameters::{Kind, Parameter};
 use crate::settings::Settings;
 use crate::tape::{Forward, Var};
-use crate::{Caveats, Error, Result, Source, Subject};
+use crate::{Caveats, Result, Row, Source, Subject};
 
-/// The output layer's weight, where it is not tied to the embedding.
-pub const HEAD: &str = "lm_head.weight";
-
-type Build = fn(Config, &mut Builder) -> Result<Box<dyn Architecture>>;
-
-/// By `model_type`.
-const KNOWN: &[(&str, Build)] = &[
-    ("llama", llama::build),
-    ("mistral", mistral::build),
-    ("qwen2", qwen::build_qwen2),
-    ("qwen3", qwen::build_qwen3),
-    ("gpt2", gpt2::build),
-    ("ernie", ernie::build),
-];
-
-/// A model, in stages that can each be run again for the backward pass.
+/// A model, in stages that can each be run again for the backward pass. Each hands the next some values, of which the
+/// first is the hidden state.
 pub trait Architecture {
     fn sizes(&self) -> Sizes;
-    fn embed(&self, pass: &mut Forward) -> Result<Var>;
-    fn layer(&self, index: usize, pass: &mut Forward, hidden: &Var) -> Result<Var>;
-    /// The logits: of the next token or, for spans, of a start and an end.
+    fn embed(&self, pass: &mut Forward) -> Result<Vec<Var>>;
+    fn layer(&self, index: usize, pass: &mut Forward, carried: Vec<Var>) -> Result<Vec<Var>>;
+    /// The logits, from some rows of the last hidden state.
     fn head(&self, pass: &mut Forward, hidden: &Var) -> Result<Var>;
+
+    /// The weight of the router's loss. Above 0, the layers' second value is the experts' loads.
+    fn router_weight(&self) -> f64 {
+        0.0
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -53,16 +49,35 @@ pub struct Sizes {
     pub vocabulary: usize,
     pub layers: usize,
     pub hidden: usize,
-    /// The width inside the MLP.
+    /// The width that a token has inside the MLP, or in all of its experts.
     pub inner: usize,
     /// The query heads.
     pub heads: usize,
-    /// The longest sequence, where positions are a table.
-    pub positions: Option<usize>,
     /// The longest sequence that it was made for.
     pub context: usize,
+    /// The longest sequence, where positions are a table.
+    pub positions: Option<usize>,
     /// The rows of the token type table, if there is one.
     pub types: Option<usize>,
+    /// A classifier's outputs, or 0.
+    pub classes: usize,
+    pub numbering: Numbering,
+}
+
+impl Sizes {
+    /// For the fields that most models have no use for.
+    const PLAIN: Self = Self {
+        vocabulary: 0,
+        layers: 0,
+        hidden: 0,
+        inner: 0,
+        heads: 0,
+        context: 0,
+        positions: None,
+        types: None,
+        classes: 0,
+        numbering: Numbering::Plain,
+    };
 }
 
 /// An architecture with its parameters found, and none of them read yet.
@@ -74,32 +89,18 @@ pub struct Model {
     pub caveats: Caveats,
 }
 
+/// The recipe's settings, with the loss and the attention that this model has unless it is told otherwise.
+pub fn settings_for(subject: &Subject, recipe: &Recipe, rows: &[Row]) -> Result<Settings> {
+    let family = Family::of(subject)?;
+    let settings = Settings::new(&family.implied(subject, recipe, rows).applied_to(recipe), rows)?;
+    family.require_head(subject, settings.loss).map(|()| settings)
+}
+
 impl Model {
     pub fn new(subject: &Subject, source: &dyn Source, settings: &Settings) -> Result<Self> {
-        let config = Config(&subject.config);
-        let known = || KNOWN.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
-        let Some(model_type) = subject.config.get("model_type").as_str() else {
-            return Err(Error::Config(format!("it has no model_type; replay needs one of {}", known())));
-        };
-        let Some((_, build)) = KNOWN.iter().find(|(name, _)| *name == model_type) else {
-            return Err(Error::Config(format!(
-                "replay does not implement the architecture {model_type}, only {}; \
-                 `audit` without `replay` still checks the files",
-                known()
-            )));
-        };
-        let marks_spans = model_type == "ernie";
-        config.refuse_other_models(if marks_spans { "UIE" } else { "ForCausalLM" })?;
-        if marks_spans != (settings.loss == Loss::Span) {
-            return Err(Error::Config(match marks_spans {
-                true => "replay trains ernie only as UIE; give it span rows and --set loss=span".to_owned(),
-                false => format!(
-                    "the span loss needs UIE's heads, and this is {model_type}; give it other rows or another loss"
-                ),
-            }));
-        }
-        let mut builder = Builder::new((subject, source), settings)?;
-        let architecture = build(config, &mut builder)?;
+        let weights = stacked::taken_apart(subject);
+        let mut builder = Builder::new((subject, &weights, source), settings)?;
+        let architecture = Family::of(subject)?.build(&subject.config, &mut builder)?;
         builder.finish(architecture)
     }
 

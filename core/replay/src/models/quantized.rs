@@ -4,6 +4,7 @@ use ckpt_audit_compute::Precision;
 use ckpt_audit_models::Targets;
 use ckpt_audit_sdk::{Dtype, Value, text};
 
+use super::is_head;
 use crate::parameters::{Kind, Parameter, Start};
 use crate::settings::Settings;
 use crate::{Quantization, Subject};
@@ -38,7 +39,7 @@ impl<'a> Quantizer<'a> {
     ) -> bool {
         let is_skipped = match self.config.get("llm_int8_skip_modules") {
             names @ Value::List(_) => Targets::saved(names).lists(site),
-            _ => site == "lm_head",
+            _ => is_head(site),
         };
         let kind = self.settings.quantize.filter(|_| !is_skipped && !self.was_saved_quantized);
         let (Some(kind), Start::Stored(stored)) = (kind, &weight.start) else { return false };

@@ -5,7 +5,8 @@ use std::f64::consts::TAU;
 use ckpt_audit_sdk::Value;
 
 use super::config::{Config, unimplemented_option};
-use crate::ops::Frequencies;
+use super::decoder::Design;
+use crate::ops::{Frequencies, Pairing};
 use crate::{Error, Result};
 
 pub struct Rope {
@@ -24,19 +25,46 @@ enum Scheme {
 }
 
 impl Rope {
-    pub fn new(config: Config, size: usize) -> Result<Self> {
+    /// For heads of `size` values. The second is for layers with a window, where those have their own.
+    pub fn of_decoder(config: Config, design: &Design, size: usize) -> Result<(Self, Option<Self>)> {
         // transformers 4 keeps the base at the top, and the rest under `rope_scaling`.
         let key = if config.0.get("rope_scaling").is_null() { "rope_parameters" } else { "rope_scaling" };
-        let own = Config(config.0.get(key));
-        if let Some((name, nested)) = own.0.entries().iter().find(|(_, value)| matches!(value, Value::Map(_))) {
-            return Err(unimplemented_option(&format!("{key}.{name}"), nested));
-        } else if !size.is_multiple_of(2) {
-            return Err(Error::Config(format!("a head has {size} values, and RoPE needs pairs; check head_dim")));
+        let (mut own, mut local) = (config.0.get(key), None);
+        let local_base = design.option(config, "rope_local_base_freq")?;
+        if local_base.is_some() {
+            local = Some(Config(own.get("sliding_attention")));
+            own = if own.has("full_attention") { own.get("full_attention") } else { own };
         }
-        config.refuse_unless("partial_rotary_factor", 1.0)?;
-        own.refuse_unless("partial_rotary_factor", 1.0)?;
+        if let Some((name, nested)) = own.entries().iter().find(|(_, value)| matches!(value, Value::Map(_))) {
+            return Err(unimplemented_option(&format!("{key}.{name}"), nested));
+        }
+        let (own, key) = (Config(own), "partial_rotary_factor");
+        if !design.reads(key) {
+            config.refuse_unless(key, 1.0)?;
+            own.refuse_unless(key, 1.0)?;
+        }
+        let share = own.optional_number(key)?.or(config.optional_number(key)?).unwrap_or(1.0);
+        let turned = (size as f64 * share) as usize;
+        let fits =
+            if design.pairing == Pairing::TwoPositions { 2 * turned == size } else { (2..=size).contains(&turned) };
+        if !fits || !size.is_multiple_of(2) || !turned.is_multiple_of(2) {
+            return Err(Error::Config(format!(
+                "RoPE would turn {turned} of a head's {size} values, and needs pairs; check head_dim"
+            )));
+        }
 
-        let base = own.optional_number("rope_theta")?.or(config.optional_number("rope_theta")?).unwrap_or(1e4);
+        let ratio = design.option(config, "rope_ratio")?.unwrap_or(1.0);
+        // ChatGLM 2 divides the positions by it, and only its name tells it from the later ones.
+        if ratio != 1.0 && config.0.get("_name_or_path").to_string().to_lowercase().contains("chatglm2") {
+            return Err(unimplemented_option("rope_ratio", config.0.get("rope_ratio")));
+        }
+        let base = config.optional_number("rope_theta")?.unwrap_or(1e4) * ratio;
+        let local = local.zip(local_base).map(|(own, base)| Self::new(config, own, turned, base));
+        Ok((Self::new(config, own, turned, base)?, local.transpose()?))
+    }
+
+    fn new(config: Config, own: Config, size: usize, base: f64) -> Result<Self> {
+        let base = own.optional_number("rope_theta")?.unwrap_or(base);
         let longest = || config.size("max_position_embeddings");
         let trained = || {
             let key = "original_max_position_embeddings";
@@ -53,8 +81,9 @@ impl Rope {
             "linear" => uniform(own.number("factor")?.recip()),
             "dynamic" => Scheme::Dynamic { factor: own.number("factor")?, trained: longest()? },
             "llama3" => llama3(own, size, base, trained()? as f64)?,
+            // Phi-3's first configs have other names for it.
+            "longrope" | "su" | "yarn" if own.0.has("short_factor") => long_rope(own, size, trained()?, stretch()?)?,
             "yarn" => yarn(own, size, base, trained()? as f64, stretch()?)?,
-            "longrope" => long_rope(own, size, trained()?, stretch()?)?,
             _ => return Err(unimplemented_option("rope_type", kind)),
         };
         Ok(Self { size, base, scheme })

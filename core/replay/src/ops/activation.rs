@@ -4,6 +4,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use ckpt_audit_compute::{Formula, Precision, Program, Real, formula};
 
+use super::basic::precise_tanh;
 use crate::Result;
 use crate::tape::{Forward, Var};
 
@@ -19,6 +20,8 @@ pub enum Activation {
     GeluTanh,
     /// The same written in Python, so that each part of it is rounded and can overflow.
     GeluNew,
+    Tanh,
+    Sigmoid,
 }
 
 impl Activation {
@@ -52,6 +55,8 @@ formula! { Activate { kind: Activation, inner: Precision } (x) -> [Each] {
         Activation::Silu => x * x.sigmoid(),
         Activation::Relu => x * x.exceeds(x.constant(0.0)),
         Activation::Gelu => x * normal_cdf(x),
+        Activation::Tanh => precise_tanh(x),
+        Activation::Sigmoid => x.sigmoid(),
         Activation::GeluTanh | Activation::GeluNew => x * 0.5 * (gelu_tanh(x, inner) + 1.0).round(inner),
     }]
 } }
@@ -64,6 +69,8 @@ formula! { Differentiate { kind: Activation, inner: Precision } (gradient, x) ->
         }
         Activation::Relu => gradient * x.exceeds(x.constant(0.0)),
         Activation::Gelu => gradient * (normal_cdf(x) + x * (x * x * -0.5).exp() * (0.5 * ROOT_2_OVER_PI)),
+        Activation::Tanh => gradient * (x.tanh() * x.tanh()).one_minus(),
+        Activation::Sigmoid => gradient * x.sigmoid() * x.sigmoid().one_minus(),
         Activation::GeluTanh | Activation::GeluNew => {
             let tanh = gelu_tanh(x, inner);
             let to_tanh = (gradient * x * 0.5).round(inner);
@@ -75,7 +82,8 @@ formula! { Differentiate { kind: Activation, inner: Precision } (gradient, x) ->
 } }
 
 pub fn formulas() -> Vec<Box<dyn Program>> {
-    let (kinds, inner) = ([Activation::Silu, Activation::Relu, Activation::Gelu, Activation::GeluNew], Precision::F16);
+    use Activation::{Gelu, GeluNew, Relu, Sigmoid, Silu, Tanh};
+    let (kinds, inner) = ([Silu, Relu, Gelu, GeluNew, Tanh, Sigmoid], Precision::F16);
     kinds
         .into_iter()
         .flat_map(|kind| [Activate { kind, inner }.program(), Differentiate { kind, inner }.program()])

@@ -8,6 +8,8 @@ use std::ops::Range;
 use ckpt_audit_compute::formulas::{Exponentials, RowDots, Scale, Sum};
 use ckpt_audit_compute::{Formula, Precision, Program, Tensor, Unrounded, formula};
 
+use super::Inputs;
+use super::basic::{Cap, CapGradient, Capped};
 use crate::Result;
 use crate::places::split;
 use crate::tape::{Forward, Var};
@@ -17,30 +19,58 @@ use crate::watch::{Seen, Watch};
 /// GPU idle.
 const QUERIES_AT_ONCE: usize = 512;
 
-/// Paddle hides padding from an encoder by adding this to its scores.
-const HIDDEN_FROM_ENCODER: f32 = -1e4;
-
 /// Which positions a token attends to.
 #[derive(Clone, Copy)]
 pub enum Sees {
-    /// Itself and those before it, up to this many in all.
+    /// Itself and those before it in its document, up to this many in all, and all of its line's prefix.
     Past(Option<usize>),
     Everything,
+}
+
+/// Where even the eager code goes over to float32.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Upcast {
+    Never,
+    InSoftmax,
+    BeforeScaling,
+    BeforeProduct,
 }
 
 pub struct Attention {
     pub site: String,
     pub scale: f32,
     pub sees: Sees,
-    /// Whether even the eager code keeps scores in float32.
-    pub upcasts: bool,
+    pub upcast: Upcast,
+    /// The soft cap on the scaled scores.
+    pub cap: Option<f32>,
+    /// What is added to the scores that are hidden, unless it is the least value of their dtype.
+    pub hides_with: Option<f32>,
+}
+
+impl Attention {
+    pub fn new(site: String, scale: f32, sees: Sees) -> Self {
+        Self { site, scale, sees, upcast: Upcast::Never, cap: None, hides_with: None }
+    }
+}
+
+/// What one call attends with.
+pub struct Attended<'a> {
+    /// The queries, keys and values, as `split_heads` gives them.
+    pub heads: [&'a Var; 3],
+    /// The tokens that the keys are of.
+    pub keys_of: &'a Inputs<'a>,
+    /// Added to unscaled scores, as `[head, query, key]`.
+    pub bias: Option<&'a Var>,
+    /// The dtype that the mask is made in.
+    pub mask_precision: Precision,
 }
 
 formula! {
-    /// A query sees the attended keys that lie up to `ahead` after it, and less than `behind` before it.
+    /// A query sees the attended keys from `first` to `ahead` after `last`, of those less than `behind` before `last`.
     Mask { scale: f32, scores: Precision, masked: Precision, hidden: f32, ahead: f32, behind: f32 }
-    (raw, attended, query, key) -> [Each, RowMax] {
-        let is_seen = attended * key.exceeds(query + ahead).one_minus() * (key + behind).exceeds(query);
+    (raw, attended, first, last, key) -> [Each, RowMax] {
+        let is_outside = key.exceeds(last + ahead) + first.exceeds(key);
+        let is_seen = attended * is_outside.one_minus() * (key + behind).exceeds(last);
         [((raw * scale).round(scores) + is_seen.one_minus() * hidden).round(masked); 2]
     }
 }
@@ -72,9 +102,16 @@ struct Heads {
     /// `[head, position, size]`.
     keys: Tensor,
     values: Tensor,
-    /// `[head, position]`.
+    /// `[head, position]`, of the keys and then of the queries.
     attended: Tensor,
-    positions: Tensor,
+    bounds: [Tensor; 2],
+    places: Tensor,
+    bias: Option<Tensor>,
+    /// The dtype of the products of queries and keys.
+    raw: Precision,
+    /// That of the softmax, as its own backward pass reads it.
+    softmax: Precision,
+    cap: Option<Cap>,
     mask: Mask,
     share: Share,
     is_eager: bool,
@@ -91,23 +128,34 @@ struct Part {
 }
 
 impl Part {
-    /// Parts of at most `most` scores, where one query's allow that. They leave out the keys that `skips` hides.
-    fn all([heads, group, length, _]: [usize; 4], skips: Sees, most: usize) -> Vec<Self> {
-        let at_once = (most / (group * length)).clamp(1, QUERIES_AT_ONCE.min(length));
+    /// Parts of at most `most` scores, where one query's allow that. They leave out the keys that `seen` does not give,
+    /// and their heads stay within a run of `run`.
+    fn all(
+        [heads, group, length, _]: [usize; 4],
+        seen: impl Fn(&Range<usize>) -> Range<usize>,
+        run: usize,
+        most: usize,
+    ) -> Vec<Self> {
+        let at_once = (most / (group * seen(&(0..length)).len())).clamp(1, QUERIES_AT_ONCE.min(length));
         let mut parts = Vec::new();
         for queries in split(length, at_once) {
-            let keys = match skips {
-                Sees::Past(window) => (queries.start + 1).saturating_sub(window.unwrap_or(length))..queries.end,
-                Sees::Everything => 0..length,
-            };
+            let keys = seen(&queries);
             let together = (most / (group * queries.len() * keys.len())).max(1);
-            parts.extend(split(heads, together).map(|heads| Self {
-                heads,
-                queries: queries.clone(),
-                keys: keys.clone(),
-            }));
+            for first in (0..heads).step_by(run) {
+                parts.extend(split(run, together).map(|heads| Self {
+                    heads: first + heads.start..first + heads.end,
+                    queries: queries.clone(),
+                    keys: keys.clone(),
+                }));
+            }
         }
         parts
+    }
+
+    /// Its share of a tensor that is shaped as the bias.
+    fn of_bias(&self, tensor: &Tensor) -> Tensor {
+        let first = self.heads.start % tensor.shape()[0];
+        tensor.narrow(0, first..first + self.heads.len()).narrow(1, self.queries.clone()).narrow(2, self.keys.clone())
     }
 
     /// Its share of a tensor that is shaped as the queries.
@@ -137,17 +185,27 @@ impl Part {
 }
 
 impl Heads {
-    /// A part's softmax as its numerators, denominators and greatest scores, each one matrix for each head. The watch
-    /// sees the scores before they are scaled.
-    fn softmax(&self, part: &Part, numerators: Precision, (watch, site): (&mut Watch, &str)) -> Result<[Tensor; 3]> {
-        let raw = part.rows_of(&self.queries)?.times(&part.of_keys(&self.keys).t());
-        let raw = watch.store(site, Seen::Forward("scores"), raw, self.mask.scores)?;
+    /// A part's scores before they are scaled, as one matrix for each head.
+    fn raw_scores(&self, part: &Part, watch: &mut Watch, site: &str) -> Result<Tensor> {
+        let mut raw = part.rows_of(&self.queries)?.times(&part.of_keys(&self.keys).t());
+        if let Some(bias) = &self.bias {
+            raw = Sum {}.of([&raw.rounded(self.raw)?, &part.of_bias(bias)]);
+        }
+        watch.store(site, Seen::Forward("scores"), raw, self.raw)
+    }
+
+    /// A part's softmax as its numerators, denominators and greatest scores.
+    fn softmax(&self, part: &Part, raw: &Tensor, numerators: Precision) -> Result<[Tensor; 3]> {
+        let raw = self.cap.map_or(Ok(raw.clone()), |by| Capped { by }.of([raw]).rounded(by.precision))?;
         let [heads, rows, keys] = raw.sizes();
+        let of_queries = |bound: &Tensor| bound.narrow(0, part.heads.clone()).narrow(1, part.queries.clone());
+        let [first, last] = self.bounds.each_ref().map(|bound| of_queries(bound).unsqueeze(1).unsqueeze(3));
         let operands = [
             &raw.reshape(&[heads, rows / part.queries.len(), part.queries.len(), keys])?,
             &part.of_keys(&self.attended).unsqueeze(1).unsqueeze(1),
-            &self.positions.narrow(0, part.queries.clone()).unsqueeze(1),
-            &self.positions.narrow(0, part.keys.clone()),
+            &first,
+            &last,
+            &self.places.narrow(0, part.keys.clone()),
         ];
         let [masked, largest] = self.mask.all(operands, self.mask.masked)?;
         let (masked, largest) = (masked.reshape(raw.shape())?, largest.reshape(&[heads, rows, 1])?);
@@ -159,12 +217,12 @@ impl Heads {
     fn attend(&self, watch: &mut Watch, site: &str) -> Result<Tensor> {
         let (output, start) = (self.queries.device().blank(self.queries.shape(), Precision::F32)?, watch.mark());
         for part in &self.parts {
-            let values = part.of_keys(&self.values);
+            let (values, raw) = (part.of_keys(&self.values), self.raw_scores(part, watch, site)?);
             let rows = if self.is_eager {
-                let softmax = self.softmax(part, Precision::F32, (watch, site))?;
+                let softmax = self.softmax(part, &raw, Precision::F32)?;
                 self.share.of(softmax.each_ref()).rounded(self.precision)?.times(&values)
             } else {
-                let [numerators, total, largest] = self.softmax(part, self.precision, (watch, site))?;
+                let [numerators, total, largest] = self.softmax(part, &raw, self.precision)?;
                 self.share.of([&numerators.times(&values).exact()?, &total, &largest])
             };
             part.set_rows(&output, rows)?;
@@ -174,24 +232,33 @@ impl Heads {
     }
 
     /// The gradients of the queries, keys and values, given the output's in the shape of the queries. Each comes with a
-    /// factor that is still to be applied.
-    fn differentiate(&self, gradient: &Tensor) -> Result<[(Tensor, f32); 3]> {
+    /// factor that is still to be applied. That of the bias is added to `to_bias`.
+    fn differentiate(&self, gradient: &Tensor, to_bias: Option<&Tensor>) -> Result<[(Tensor, f32); 3]> {
         let zeros = |like: &Tensor| like.device().zeros(like.shape(), Precision::F32);
         let [to_queries, to_keys, to_values] = [zeros(&self.queries)?, zeros(&self.keys)?, zeros(&self.values)?];
         let Mask { scale, scores, .. } = self.mask;
         // Eager code scales the scores' gradient, and the fused kernels scale its products.
         let (between, stored, scale, later) = match self.is_eager {
-            true => (self.precision, scores, scale, 1.0),
+            true => (self.precision, self.raw, scale, 1.0),
             false => (Precision::F32, self.precision, 1.0, scale),
         };
         for part in &self.parts {
-            let softmax = self.softmax(part, Precision::F32, (&mut Watch::blind(), ""))?;
-            let (weights, gradient) = (self.share.of(softmax.each_ref()).exact()?, part.rows_of(gradient)?);
+            let raw = self.raw_scores(part, &mut Watch::blind(), "")?;
+            let (softmax, capped) = (self.softmax(part, &raw, Precision::F32)?, self.cap.map(|by| (by, raw)));
+            let (weights, gradient) =
+                (self.share.of(softmax.each_ref()).rounded(self.softmax)?, part.rows_of(gradient)?);
             drop(softmax);
             part.add_to_keys(&to_values, weights.rounded(self.precision)?.t().times(&gradient))?;
             let to_weights = gradient.times(&part.of_keys(&self.values).t()).rounded(between)?;
             let mean = RowDots {}.of([&to_weights, &weights]).exact()?;
-            let to_scores = ScoreGradient { scale, scores }.of([&to_weights, &weights, &mean]).rounded(stored)?;
+            let mut to_scores = ScoreGradient { scale, scores }.of([&to_weights, &weights, &mean]);
+            if let Some((by, raw)) = capped {
+                to_scores = CapGradient { by }.of([&to_scores.exact()?, &raw]);
+            }
+            let to_scores = to_scores.rounded(stored)?;
+            if let Some(target) = to_bias.map(|whole| part.of_bias(whole)) {
+                Sum {}.of([&target, &to_scores]).round_into(&target)?;
+            }
             part.set_rows(&to_queries, to_scores.times(&part.of_keys(&self.keys)))?;
             part.add_to_keys(&to_keys, to_scores.t().times(&part.rows_of(&self.queries)?))?;
         }
@@ -200,56 +267,83 @@ impl Heads {
 }
 
 impl Forward<'_> {
-    /// Takes heads as `split_heads` gives them, and returns a row for each token. `hidden` is the dtype of the
-    /// residual stream, which the mask is made in.
-    pub fn attend(&mut self, attention: &Attention, inputs: [&Var; 3], hidden: Precision) -> Result<Var> {
-        let &Attention { ref site, scale, sees, upcasts } = attention;
-        let precision = self.settings.autocast.unwrap_or(inputs[2].slot.precision);
-        let [queries, keys, values] = inputs.map(|input| self.cast(site, input, precision));
-        let inputs = [queries?, keys?, values?];
-        let ([sequences, query_heads, length, size], key_heads) =
-            (inputs[0].tensor.sizes(), inputs[1].tensor.shape()[1]);
-        let shape = [sequences * key_heads, query_heads / key_heads, length, size];
+    /// Attends among the pass's own tokens.
+    pub fn attend(&mut self, attention: &Attention, heads: [&Var; 3], mask_precision: Precision) -> Result<Var> {
+        self.attend_with(attention, Attended { heads, keys_of: self.inputs, bias: None, mask_precision })
+    }
 
-        let eager = self.settings.eager_attention;
-        let scores = if eager && !upcasts { precision } else { Precision::F32 };
-        let masked = scores.promote(hidden);
-        let (hidden, ahead, behind) = match sees {
-            Sees::Past(window) => (-masked.largest(), 0.0, window.map_or(f32::INFINITY, |window| window as f32)),
-            Sees::Everything => (HIDDEN_FROM_ENCODER, f32::INFINITY, f32::INFINITY),
-        };
-        // Eager code computes the scores that it hides too, and they can overflow. The fused kernel skips them, and
-        // gives 0 to a position that sees nothing.
-        let (skips, floor) = match (eager, sees) {
-            (false, Sees::Past(_)) => (sees, hidden / 2.0),
-            _ => (Sees::Everything, f32::NEG_INFINITY),
-        };
-        let attended = self.inputs.attended.unsqueeze(1).repeat(1, key_heads);
-        let heads = Heads {
-            queries: inputs[0].tensor.reshape(&shape)?,
-            keys: inputs[1].tensor.reshape(&[shape[0], length, size])?,
-            values: inputs[2].tensor.reshape(&[shape[0], length, size])?,
-            attended: attended.reshape(&[shape[0], length])?,
-            positions: self.inputs.positions.clone(),
-            mask: Mask { scale, scores, masked, hidden, ahead, behind },
-            share: Share { floor },
-            is_eager: eager,
-            precision,
-            parts: Part::all(shape, skips, self.parameters.place.pieces.scores),
-        };
+    /// Returns a row for each token.
+    pub fn attend_with(&mut self, attention: &Attention, attended: Attended) -> Result<Var> {
+        let site = &attention.site;
+        let precision = self.settings.autocast.unwrap_or(attended.heads[2].slot.precision);
+        let [queries, keys, values] = attended.heads.map(|input| self.cast(site, input, precision));
+        let inputs = [queries?, keys?, values?];
+        let heads = self.heads(attention, &Attended { heads: inputs.each_ref(), ..attended })?;
+        let [sequences, query_heads, length, size] = inputs[0].tensor.sizes();
 
         let output = heads.attend(self.watch, site)?.reshape(&[sequences, query_heads, length, size])?;
         let output = output.transpose(1, 2).reshape(&[sequences * length, query_heads * size])?;
         let inputs = inputs.map(|input| (input.slot, input.tensor.sizes::<4>()));
-        let wanted = inputs.iter().any(|(slot, _)| slot.wants_gradient());
+        let bias = attended.bias.filter(|bias| bias.slot.wants_gradient()).map(|it| (it.slot, it.tensor.sizes::<3>()));
+        let wanted = bias.is_some() || inputs.iter().any(|(slot, _)| slot.wants_gradient());
         self.output((site, "output"), output, precision, wanted, move |back, gradient| {
             let gradient = gradient.reshape(&[sequences, length, query_heads, size])?.transpose(1, 2);
-            for ((slot, shape), (gradient, by)) in
-                inputs.into_iter().zip(heads.differentiate(&gradient.reshape(&shape)?)?)
-            {
+            let to_bias = bias.map(|(_, shape)| gradient.device().zeros(&shape, Precision::F32)).transpose()?;
+            let gradients = heads.differentiate(&gradient.reshape(heads.queries.shape())?, to_bias.as_ref())?;
+            for ((slot, shape), (gradient, by)) in inputs.into_iter().zip(gradients) {
                 back.give(slot, Scale { by }.of([&gradient.reshape(&shape)?]))?;
             }
-            Ok(())
+            bias.zip(to_bias).map_or(Ok(()), |((slot, _), gradient)| back.give(slot, gradient))
+        })
+    }
+
+    fn heads(&self, attention: &Attention, attended: &Attended) -> Result<Heads> {
+        let &Attention { scale, sees, upcast, cap, hides_with, .. } = attention;
+        let &Attended { heads: [queries, keys, values], keys_of, bias, mask_precision } = attended;
+        let ([sequences, query_heads, length, size], [_, key_heads, key_length, _]) =
+            (queries.tensor.sizes(), keys.tensor.sizes());
+        let shape = [sequences * key_heads, query_heads / key_heads, length, size];
+
+        let (eager, precision) = (self.settings.eager_attention, values.slot.precision);
+        let narrow_if = |is_narrow: bool| if eager && is_narrow { precision } else { Precision::F32 };
+        let (raw, scores) = (
+            narrow_if(upcast != Upcast::BeforeProduct),
+            narrow_if(matches!(upcast, Upcast::Never | Upcast::InSoftmax)),
+        );
+        let masked = scores.promote(mask_precision);
+        let hidden = hides_with.unwrap_or(-masked.largest());
+        let (ahead, window) = match sees {
+            Sees::Past(window) => (0.0, window),
+            Sees::Everything => (f32::INFINITY, None),
+        };
+        // Eager code computes the scores that it hides too, and they can overflow. The fused kernel skips them, and
+        // gives 0 to a position that sees nothing.
+        let skips = !eager && matches!(sees, Sees::Past(_));
+        let prefix = self.inputs.tokens.prefixes.iter().copied().max().unwrap_or(0);
+        let seen = |queries: &Range<usize>| match skips {
+            true => (queries.start + 1).saturating_sub(window.unwrap_or(length))..queries.end.max(prefix),
+            false => 0..key_length,
+        };
+        let for_each_head =
+            |lines: &Tensor| lines.unsqueeze(1).repeat(1, key_heads).reshape(&[shape[0], lines.shape()[1]]);
+        let [first, last] = self.inputs.bounds.each_ref().map(for_each_head);
+        let behind = window.map_or(f32::INFINITY, |window| window as f32);
+        Ok(Heads {
+            queries: queries.tensor.reshape(&shape)?,
+            keys: keys.tensor.reshape(&[shape[0], key_length, size])?,
+            values: values.tensor.reshape(&[shape[0], key_length, size])?,
+            attended: for_each_head(&keys_of.attended)?,
+            bounds: [first?, last?],
+            places: keys_of.places.clone(),
+            bias: bias.map(|bias| bias.tensor.clone()),
+            raw,
+            softmax: narrow_if(upcast == Upcast::Never && self.settings.autocast.is_none()),
+            cap: cap.map(|cap| Cap { scale, cap, precision: scores }),
+            mask: Mask { scale: if cap.is_some() { 1.0 } else { scale }, scores, masked, hidden, ahead, behind },
+            share: Share { floor: if skips { hidden / 2.0 } else { f32::NEG_INFINITY } },
+            is_eager: eager,
+            precision,
+            parts: Part::all(shape, seen, bias.map_or(shape[0], |_| key_heads), self.parameters.place.pieces.scores),
         })
     }
 }

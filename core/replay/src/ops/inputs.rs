@@ -4,17 +4,22 @@ use std::cell::OnceCell;
 
 use ckpt_audit_compute::{Device, Precision, Tensor};
 
-use super::rope::{Frequencies, Rotation};
+use super::rope::Rotation;
 use crate::Result;
 use crate::batch::Tokens;
 
 pub struct Inputs<'a> {
     pub tokens: &'a Tokens,
-    /// 1 or 0, as `[sequence, position]`.
+    /// 1 or 0, as `[line, place]`.
     pub attended: Tensor,
-    /// 0, 1, 2 and so on, to a sequence's length.
-    pub positions: Tensor,
-    rotation: OnceCell<Rotation>,
+    /// In the same shape, the first and the last place that each token sees under a causal mask.
+    pub bounds: [Tensor; 2],
+    /// 0, 1, 2 and so on, to a line's length.
+    pub places: Tensor,
+    /// What an encoder reads, where these tokens are its decoder's.
+    pub source: Option<Box<Inputs<'a>>>,
+    /// For layers that see everything before them, and for those with a window.
+    rotations: [OnceCell<Rotation>; 2],
 }
 
 /// The whole numbers below `end`. They are exact in float32 up to 2^24, which no vocabulary or sequence exceeds.
@@ -24,17 +29,27 @@ pub fn counting(end: usize, device: &Device) -> Result<Tensor> {
 
 impl<'a> Inputs<'a> {
     pub fn new(tokens: &'a Tokens, device: &Device) -> Result<Self> {
-        let flags: Vec<_> = tokens.attended.iter().copied().map(f32::from).collect();
-        let attended = device.tensor(&flags, &[flags.len() / tokens.length, tokens.length], Precision::F32)?;
-        Ok(Self { tokens, attended, positions: counting(tokens.length, device)?, rotation: OnceCell::new() })
+        let table = |value: &dyn Fn(usize) -> usize| {
+            let values: Vec<_> = (0..tokens.ids.len()).map(|at| value(at) as f32).collect();
+            device.tensor(&values, &[tokens.lines(), tokens.length], Precision::F32)
+        };
+        let last = |at: usize| (at % tokens.length).max(tokens.prefixes[at / tokens.length].saturating_sub(1));
+        Ok(Self {
+            tokens,
+            attended: table(&|at| tokens.attended[at].into())?,
+            bounds: [table(&|at| tokens.starts[at] as usize)?, table(&last)?],
+            places: counting(tokens.length, device)?,
+            source: tokens.source.as_ref().map(|source| Self::new(source, device).map(Box::new)).transpose()?,
+            rotations: Default::default(),
+        })
     }
 
-    /// The first layer to ask makes it for all.
-    pub fn rotation(&self, frequencies: impl FnOnce() -> Frequencies, precision: Precision) -> Result<&Rotation> {
-        if let Some(rotation) = self.rotation.get() {
-            return Ok(rotation);
+    /// The first layer of a kind to ask makes it for all.
+    pub fn rotation(&self, is_local: bool, make: impl FnOnce() -> Result<Rotation>) -> Result<&Rotation> {
+        let kept = &self.rotations[usize::from(is_local)];
+        match kept.get() {
+            Some(rotation) => Ok(rotation),
+            None => make().map(|rotation| kept.get_or_init(|| rotation)),
         }
-        let rotation = frequencies().rotation(self.tokens.length, precision, self.positions.device())?;
-        Ok(self.rotation.get_or_init(|| rotation))
     }
 }

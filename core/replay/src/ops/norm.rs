@@ -1,4 +1,4 @@
-//! transformers' RMS norm and `nn.LayerNorm`, over the last dimension.
+//! RMS norms and `nn.LayerNorm`, over the last dimension.
 
 use ckpt_audit_compute::formulas::{RowDots, RowSums, Sum};
 use ckpt_audit_compute::{Formula, Precision, Program, Tensor, formula};
@@ -7,10 +7,25 @@ use crate::Result;
 use crate::parameters::ParameterId;
 use crate::tape::{Forward, Var};
 
+/// The RMS norms are Python, and differ in where they leave float32.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NormKind {
+    /// One kernel, which subtracts the mean and adds a bias.
+    Layer,
+    /// It casts to the input's dtype, and then applies the weight.
+    Rms,
+    /// It casts to the weight's dtype instead.
+    RmsAsWeight,
+    /// It applies the weight, and then casts to the input's dtype.
+    RmsCastLast,
+    /// The same with one plus the weight.
+    RmsPlusOne,
+}
+
 pub struct Norm {
     pub site: String,
+    pub kind: NormKind,
     pub weight: ParameterId,
-    /// A layer norm has one, and subtracts the mean. An RMS norm does neither.
     pub bias: Option<ParameterId>,
     pub eps: f64,
 }
@@ -55,21 +70,23 @@ fn centred(x: &Tensor, share: f32) -> Result<Tensor> {
 
 impl Forward<'_> {
     pub fn norm(&mut self, norm: &Norm, x: &Var) -> Result<Var> {
-        let &Norm { ref site, weight, bias, eps } = norm;
+        let &Norm { ref site, kind, weight, bias, eps } = norm;
         let (slot, width) = (x.slot, self.parameters.list[weight].count());
         let share = (width as f64).recip() as f32;
-        let promoted = slot.precision.promote(self.precision_of(weight));
-        // The RMS norm is Python that casts back before it applies the weight. The layer norm is one kernel.
-        let (x, inner, precision) = match bias {
-            None => (x.tensor.clone(), slot.precision, promoted),
-            Some(_) => (
-                centred(&x.tensor, share)?,
-                Precision::F32,
-                self.settings.autocast.map_or(promoted, |_| Precision::F32),
-            ),
+        let own = self.precision_of(weight);
+        let promoted = slot.precision.promote(own);
+        let (inner, precision) = match kind {
+            NormKind::Layer => (Precision::F32, self.settings.autocast.map_or(promoted, |_| Precision::F32)),
+            NormKind::Rms => (slot.precision, promoted),
+            NormKind::RmsAsWeight => (own, own),
+            NormKind::RmsCastLast | NormKind::RmsPlusOne => (Precision::F32, slot.precision),
         };
+        let x = if kind == NormKind::Layer { centred(&x.tensor, share)? } else { x.tensor.clone() };
         let inverse_root = InverseRoot { share, eps: eps as f32 }.of([&RowDots {}.of([&x, &x]).exact()?]).exact()?;
-        let gain = self.parameters.get(weight)?;
+        let mut gain = self.parameters.get(weight)?;
+        if kind == NormKind::RmsPlusOne {
+            gain = Sum {}.of([&gain, &gain.device().full(&[1], 1.0)?]).exact()?;
+        }
         let mut output = Normalise { inner }.of([&x, &inverse_root, &gain]);
         if let Some(bias) = bias {
             output = Sum {}.of([&output.exact()?, &self.parameters.get(bias)?]);
@@ -83,7 +100,7 @@ impl Forward<'_> {
             back.give(slot, InputGradient { share }.of([&to_normalised, &x, &inverse_root, &along]))?;
             if back.trains(weight) {
                 let shares = Normalise { inner }.of([&x, &inverse_root, &gradient]).exact()?;
-                back.give_parameter(weight, over_tokens(&shares)?, precision)?;
+                back.give_parameter(weight, over_tokens(&shares)?, precision.promote(own))?;
             }
             match bias.filter(|&bias| back.trains(bias)) {
                 Some(bias) => back.give_parameter(bias, over_tokens(&gradient)?, precision),

@@ -1,7 +1,11 @@
 //! Unscaling, clipping and the optimizer's step.
 
+mod adafactor;
 mod adam;
+mod lion;
+mod rmsprop;
 mod sgd;
+pub mod state;
 
 use ckpt_audit_compute::{Formula, Later, Precision, Program, Real, Tensor, formula};
 use ckpt_audit_sdk::text::{self, percent};
@@ -10,7 +14,8 @@ use crate::parameters::{Kind, Parameter, ParameterId, Parameters};
 use crate::settings::{Optimizer, Settings};
 use crate::tape::Gradients;
 use crate::watch::{Tally, Watch, magnitude, peaks};
-use crate::{Phase, Result, SavedState, Step};
+use crate::{Phase, Result, Step};
+pub use rmsprop::KEEP as RMSPROP_ALPHA;
 
 /// What happens to a gradient between the backward pass and the optimizer.
 #[derive(Clone, Copy)]
@@ -34,11 +39,8 @@ formula! { pub PreparedSquare { prepare: Prepare } (gradient) -> [Total] {
 
 pub fn formulas() -> Vec<Box<dyn Program>> {
     let prepare = Prepare { unscale: 0.5, clip: 0.7, precision: Precision::F16 };
-    [PreparedSquare { prepare }.program()]
-        .into_iter()
-        .chain(adam::formulas(prepare))
-        .chain(sgd::formulas(prepare))
-        .collect()
+    let all = [adafactor::formulas, adam::formulas, lion::formulas, rmsprop::formulas, sgd::formulas];
+    [PreparedSquare { prepare }.program()].into_iter().chain(all.into_iter().flat_map(|it| it(prepare))).collect()
 }
 
 /// How many of one parameter's elements met each fate.
@@ -99,10 +101,9 @@ impl Counts {
 pub struct Group {
     pub lr: f64,
     pub decay: f64,
-    pub nesterov: bool,
 }
 
-/// Takes step number `step`, counted from 1, in place. There is one moment for SGD, and two for Adam.
+/// Takes step number `step`, counted from 1, in place. The moments are those of [`state::layout`].
 pub fn update(
     (settings, group): (&Settings, Group),
     step: u64,
@@ -110,14 +111,16 @@ pub fn update(
     [weight, gradient]: [&Tensor; 2],
     moments: &[Tensor],
 ) -> Result<Later> {
-    match moments {
-        [first, second] => adam::step(settings, group, step, prepare, [weight, first, second, gradient]),
-        _ => sgd::step(settings, group, prepare, [weight, &moments[0], gradient]),
+    match settings.optimizer {
+        Optimizer::AdamW | Optimizer::Adam => adam::step((settings, group), step, prepare, [weight, gradient], moments),
+        Optimizer::Adafactor => adafactor::step(group, step, prepare, [weight, gradient], moments),
+        Optimizer::Sgd => sgd::step(settings, group, prepare, [weight, &moments[0], gradient]),
+        Optimizer::Lion => lion::step(settings, group, prepare, [weight, &moments[0], gradient]),
+        Optimizer::RmsProp => rmsprop::step(settings, group, prepare, [weight, &moments[0], &moments[1], gradient]),
     }
 }
 
 struct State {
-    /// One moment for SGD, and two for Adam.
     moments: Vec<Tensor>,
     steps: u64,
 }
@@ -127,11 +130,6 @@ pub struct Stepper<'a> {
     parameters: &'a Parameters<'a>,
     /// By parameter; made at its first step.
     states: Vec<Option<State>>,
-}
-
-/// Whether the saved state is that of this kind of optimizer.
-pub fn resumes(settings: &Settings, saved: &SavedState) -> bool {
-    saved.first_moment.is_some() && saved.second_moment.is_some() == (settings.optimizer != Optimizer::Sgd)
 }
 
 impl<'a> Stepper<'a> {
@@ -151,7 +149,13 @@ impl<'a> Stepper<'a> {
     }
 
     /// Updates the weights in place, and fills in what `step` says of that. It already holds the gradients' norm.
-    pub fn step(&mut self, mut gradients: Gradients, scale: f64, step: &mut Step, watch: &mut Watch) -> Result<()> {
+    pub fn step(
+        &mut self,
+        (mut gradients, scale): (Gradients, f64),
+        rate: f64,
+        step: &mut Step,
+        watch: &mut Watch,
+    ) -> Result<()> {
         let (settings, parameters) = (self.settings, self.parameters);
         let clip = self.clip(step.grad_norm.0);
         let (mut rounded_away, mut non_finite) = (Tally::default(), Tally::default());
@@ -171,7 +175,7 @@ impl<'a> Stepper<'a> {
             let (parameter, prepare) = (&parameters.list[id], self.prepare(id, scale, clip));
             let mut state = self.states[id].take().map_or_else(|| self.first_state(id), Ok)?;
             state.steps += 1;
-            let group = self.group(parameter);
+            let group = self.group(parameter, rate);
             let counts = update((settings, group), state.steps, prepare, [weight, &gradient], &state.moments)?;
             // On the CPU the counts are there at once, and the gradient can be freed. A GPU is waited for only once.
             let is_known = counts.is_known();
@@ -190,7 +194,8 @@ impl<'a> Stepper<'a> {
         if counts.bad_weights + counts.bad_state > 0.0 && watch.fault.is_none() {
             let (name, precision) = (&self.parameters.list[id].name, self.parameters.optimizer_precision(id));
             let peaks = peaks([&gradient].into_iter().chain(&state.moments))?;
-            let trail = ["gradient", "first moment", "second moment"].into_iter().zip(peaks);
+            let kept = state::layout(self.settings, gradient.shape());
+            let trail = ["gradient"].into_iter().chain(kept.iter().map(|kept| kept.what)).zip(peaks);
             watch.set_trail(trail.map(|(what, peak)| magnitude(Phase::Optimizer, name, what, peak, precision)));
             watch.fail(Phase::Optimizer, name, self.explain(id, counts)?);
         }
@@ -212,23 +217,23 @@ impl<'a> Stepper<'a> {
         if factor > 1.0 { 1.0 } else { factor }
     }
 
-    fn group(&self, parameter: &Parameter) -> Group {
+    fn group(&self, parameter: &Parameter, rate: f64) -> Group {
         let spared = self.settings.spares_norms && parameter.kind == Kind::BiasOrNorm;
         Group {
-            lr: self.settings.lr * parameter.saved.rate_share.unwrap_or(1.0),
+            lr: rate * parameter.saved.rate_share.unwrap_or(1.0),
             decay: if parameter.saved.decays.unwrap_or(!spared) { self.settings.weight_decay } else { 0.0 },
-            nesterov: false,
         }
     }
 
     fn first_state(&self, id: ParameterId) -> Result<State> {
-        let (saved, fresh) = (&self.parameters.list[id].saved, SavedState::default());
-        let saved = if resumes(self.settings, saved) { saved } else { &fresh };
-        let mut moments = vec![self.parameters.state(id, saved.first_moment.as_ref())?];
-        if self.settings.optimizer != Optimizer::Sgd {
-            moments.push(self.parameters.state(id, saved.second_moment.as_ref())?);
-        }
-        Ok(State { moments, steps: saved.step })
+        let Parameter { saved, shape, .. } = &self.parameters.list[id];
+        let saved = Some(saved).filter(|saved| state::resumes(self.settings, saved, shape));
+        let precision = state::precision(self.settings, self.parameters.optimizer_precision(id));
+        let load = |kept: state::Kept| {
+            self.parameters.load_or_zeros(saved.and_then(|it| it.get(kept.key)), &kept.shape, precision)
+        };
+        let moments = state::layout(self.settings, shape).into_iter().map(load).collect::<Result<_>>()?;
+        Ok(State { moments, steps: saved.map_or(0, |saved| saved.step) })
     }
 
     fn explain(&self, id: ParameterId, counts: &Counts) -> Result<String> {

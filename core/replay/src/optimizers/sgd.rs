@@ -21,12 +21,12 @@ formula! {
 /// Takes a step on `[weight, momentum buffer, gradient]`.
 pub fn step(settings: &Settings, group: Group, prepare: Prepare, tensors: [&Tensor; 3]) -> Result<Later> {
     let between = if settings.fused { Precision::F32 } else { prepare.precision };
-    let (Group { lr, decay, nesterov }, momentum) = (group, settings.momentum as f32);
+    let (Group { lr, decay }, momentum, nesterov) = (group, settings.momentum as f32, settings.nesterov);
     let sgd = Sgd { prepare, between, decay: decay as f32, momentum, nesterov, lr: lr as f32 };
     Ok(sgd.totals(tensors)?)
 }
 
-pub fn formulas(prepare: Prepare) -> [Box<dyn Program>; 2] {
+pub fn formulas(prepare: Prepare) -> Vec<Box<dyn Program>> {
     let (between, decay, momentum, lr) = (Precision::BF16, 0.05, 0.9, 0.3);
-    [false, true].map(|nesterov| Sgd { prepare, between, decay, momentum, nesterov, lr }.program())
+    [false, true].map(|nesterov| Sgd { prepare, between, decay, momentum, nesterov, lr }.program()).into()
 }

@@ -2,7 +2,7 @@
 
 use ckpt_audit_sdk::Value;
 
-use crate::judge::{Group, Outcome, Reference, Sums};
+use crate::judge::{Group, Level, Outcome, Reference, Sums, Trend};
 use crate::{Caveats, Fault, Number, Phase, Run, Step};
 
 /// A number of strict JSON, in which those that are not finite are words.
@@ -13,8 +13,11 @@ pub fn figure(value: &Value) -> Option<f64> {
 pub fn outcome(answer: &Value) -> Outcome {
     let steps: Vec<_> = answer.get("steps").items().iter().map(step).collect();
     let words = |key| answer.get(key).items().iter().map(Value::to_string).collect();
+    let trend = trend(answer, &steps);
     let run = Run {
         steps: steps.clone(),
+        divergence: trend.as_ref().and_then(Trend::divergence),
+        has_risen: trend.as_ref().is_some_and(Trend::has_risen),
         loss_after: number(answer.get("loss_after")),
         first_non_finite: Some(answer.get("fault")).filter(|fault| !fault.is_null()).map(fault),
         rows: numbers(answer.get("rows")),
@@ -24,6 +27,16 @@ pub fn outcome(answer: &Value) -> Outcome {
         ..Run::default()
     };
     Outcome { run, steps, reference: reference(answer.get("reference")) }
+}
+
+fn trend(answer: &Value, steps: &[Step]) -> Option<Trend> {
+    let level = |value: &Value| figure(value).map(Level::of);
+    let again = level(answer.get("loss_again")).filter(|_| answer.get("fault").is_null())?;
+    let latest = match steps {
+        [_, .., last] => level(answer.get("loss_after")).into_iter().chain([Level::of(last.loss.0)]).collect(),
+        _ => vec![again],
+    };
+    Some(Trend { first: Level::of(steps.first()?.loss.known()?), latest, again: Some(again) })
 }
 
 fn number(value: &Value) -> Number {
@@ -39,6 +52,7 @@ fn step(figures: &Value) -> Step {
     Step {
         loss: number(figures.get("loss")),
         grad_norm: number(figures.get("grad_norm")),
+        lr: figure(figures.get("lr")).map(Number),
         loss_scale: figure(figures.get("loss_scale")).map(Number),
         updates_rounded_away: share("updates_rounded_away"),
         second_moments_lost: share("second_moments_lost"),
@@ -63,6 +77,7 @@ fn fault(found: &Value) -> Fault {
         site: module.unwrap_or_else(|| found.get("site").to_string()),
         cause,
         rows: numbers(origin.get("rows")),
+        are_rows_to_blame: false,
         lead_up: Vec::new(),
         op: word("op"),
         source: word("source"),

@@ -11,8 +11,9 @@ use ckpt_audit_sdk::{Dtype, Recipe, Value};
 
 use crate::batch::Order;
 use crate::judge::{self, Asked, Candidates, Job, Outcome, Setup, change};
+use crate::losses::Objective;
 use crate::settings::Settings;
-use crate::{Assignments, Error, Fault, Fix, Phase, Result, Row, Run, Search, memory};
+use crate::{Assignments, Course, Error, Fault, Fix, Phase, Result, Row, Run, Search, memory};
 pub use answer::figure;
 
 /// What a live step can be given, since it needs no other model, data or code.
@@ -39,6 +40,10 @@ const OF_PRECISION: [&str; 7] =
 /// Python knows more of these than native replay does.
 const OF_PYTHON: [&str; 3] = ["optimizer", "loss", "master_dtype"];
 
+fn is_pythons(key: &str) -> bool {
+    OF_PYTHON.contains(&key) || Objective::KEYS.contains(&key)
+}
+
 /// One run that Python is to make.
 pub struct Request<'a> {
     /// What differs from the user's own settings.
@@ -49,6 +54,10 @@ pub struct Request<'a> {
     pub settings: [Assignments; 2],
     /// For a model's files: each step's micro-batches.
     pub steps: Vec<Vec<Vec<&'a Row>>>,
+    /// The share of the peak rate at each of those.
+    pub shares: Vec<f64>,
+    /// How many of them the report shows.
+    pub asked: usize,
 }
 
 /// Gives Python's answer to a request. The fields of one are in `docs/captured-step.md`, under "Trials".
@@ -57,8 +66,10 @@ pub type Runner<'a> = &'a mut dyn FnMut(Request) -> Result<Value>;
 /// What a run from a model's files trains on.
 #[derive(Clone, Copy)]
 pub struct Data<'a> {
-    /// The rows, in the file's order.
+    /// The rows, in the order in which to take them.
     pub rows: &'a [Row],
+    /// How the run went on from its save.
+    pub course: &'a Course,
     /// How many optimizer steps a run takes.
     pub steps: NonZeroUsize,
 }
@@ -126,23 +137,29 @@ impl<'a> InPyTorch<'a> {
         let mut reference = plan.change.clone();
         reference.0.retain(|(key, _)| !OF_PRECISION.contains(&key.as_str()));
         let in_float32 = self.plan(&reference)?.setup.in_effect;
-        let (settings, order) = (&plan.setup.settings, self.data.map(|data| (data.rows, data.steps.get())));
-        let order = order.map(|(rows, steps)| Ok::<_, Error>((Order::new(rows, settings)?, steps))).transpose()?;
-        let steps = order.iter().flat_map(|(order, asked)| {
-            let micro_batches = move |step| (0..settings.grad_accum).map(move |at| step * settings.grad_accum + at);
-            let steps = 0..order.steps_to_reach(failed_on).max(*asked);
-            steps.map(move |step| micro_batches(step).map(|index| order.rows(index).collect()).collect())
-        });
+        let (settings, asked) = (&plan.setup.settings, self.steps_asked(plan));
+        let order = self.data.map(|data| Order::new(data.rows, data.course, settings)).transpose()?;
+        let steps =
+            order.iter().flat_map(|order| (0..order.steps_to_reach(failed_on).max(asked)).map(|at| order.step(at)));
+        let steps: Vec<_> = steps.collect();
+        let shares =
+            self.data.iter().flat_map(|data| (0..steps.len()).map(|at| data.course.share(at, settings.warmup)));
         let answer = (self.runner)(Request {
             change: plan.change.clone(),
             reference: baseline.map(|_| reference),
             settings: [plan.setup.in_effect.clone(), in_float32],
-            steps: steps.collect(),
+            shares: shares.collect(),
+            steps,
+            asked,
         })?;
         match answer.get("refusal").as_str() {
             Some(why) => Err(Error::Refused(why.to_owned())),
             None => Ok(answer),
         }
+    }
+
+    fn steps_asked(&self, plan: &Plan) -> usize {
+        self.data.map_or(1, |data| data.steps.get().saturating_add(plan.setup.settings.warmup))
     }
 
     fn size(&self, key: &str) -> u64 {
@@ -152,7 +169,7 @@ impl<'a> InPyTorch<'a> {
     fn outcome(&self, plan: &Plan, answer: &Value) -> Outcome {
         let mut outcome = answer::outcome(answer);
         let trainable_tensors = self.size("trainable_tensors") as usize;
-        outcome.run.steps.truncate(self.data.map_or(1, |data| data.steps.get()));
+        outcome.run.steps.truncate(self.steps_asked(plan));
         outcome.run = Run {
             settings: plan.setup.in_effect.clone(),
             tensors: trainable_tensors.saturating_add(self.size("frozen_tensors") as usize),
@@ -191,7 +208,7 @@ impl Job for InPyTorch<'_> {
         }
         let recipe = change.applied_to(self.recipe);
         let settings = match self.data {
-            Some(data) => Settings::leaving_out(&recipe, data.rows, |key| OF_PYTHON.contains(&key))?,
+            Some(data) => Settings::leaving_out(&recipe, data.rows, is_pythons)?,
             None => Settings::leaving_out(&recipe, &[], |_| true)?,
         };
         let seen = |key| self.observed.get(key).as_str().and_then(Dtype::parse).and_then(Precision::of);
@@ -201,7 +218,7 @@ impl Job for InPyTorch<'_> {
         let growth = dtype.dtype().size() as f64 / seen("dtype").unwrap_or(dtype).dtype().size() as f64;
         let trained = self.size("trainable_values") as f64 * memory::bytes_to_train(trainable_dtype, &settings) as f64;
 
-        let is_known = |key: &str| self.data.is_some() && !OF_PYTHON.contains(&key) || recipe.value(key).is_null();
+        let is_known = |key: &str| self.data.is_some() && !is_pythons(key) || recipe.value(key).is_null();
         let mut in_effect = settings.describe(dtype, trainable_dtype);
         let is_seen = |key: &str| self.data.is_some() || ["trainable_dtype", "master_weights"].contains(&key);
         in_effect.0.retain(|(key, _)| is_known(key) && is_seen(key));
@@ -231,6 +248,10 @@ impl Job for InPyTorch<'_> {
     fn measure(&mut self, plan: &Plan, asked: &Asked<Plan>) -> Result<Outcome> {
         let answer = self.ask(plan, Some(asked.baseline), asked.failed_on)?;
         Ok(self.outcome(plan, &answer))
+    }
+
+    fn has_many_steps(&self) -> bool {
+        self.data.is_some()
     }
 
     fn candidates(&self, setup: &Setup, fault: &Fault) -> Candidates {

@@ -11,10 +11,10 @@ use crate::settings::{Optimizer, Settings};
 use crate::{Assignments, Error, Result};
 
 /// Settings that each parameter group has its own value of.
-const OF_GROUP: [&str; 6] = ["lr", "eps", "betas", "weight_decay", "momentum", "fused"];
+const OF_GROUP: [&str; 8] = ["lr", "eps", "betas", "weight_decay", "momentum", "fused", "amsgrad", "nesterov"];
 const OF_STEP: [&str; 6] = ["dtype", "trainable_dtype", "master_weights", "master_dtype", "optimizer", "max_grad_norm"];
 /// Options of a group that change the update in a way that is not implemented.
-const REFUSED: [&str; 3] = ["amsgrad", "dampening", "caution"];
+const REFUSED: [&str; 3] = ["dampening", "caution", "centered"];
 
 /// Whether a setting bears on the optimizer's step.
 pub fn is_replayed(key: &str) -> bool {
@@ -31,7 +31,6 @@ pub enum Rates {
 #[derive(Clone, PartialEq)]
 pub struct GroupPlan {
     pub settings: Settings,
-    nesterov: bool,
     maximize: bool,
 }
 
@@ -55,6 +54,10 @@ impl Plan {
         let mut of_optimizer = recipe.clone();
         of_optimizer.settings.retain(|setting| is_replayed(&setting.key));
         let settings = Settings::new(&of_optimizer, &[])?;
+        if settings.optimizer == Optimizer::Adafactor {
+            // Its update of one value depends on whole rows and columns.
+            return Err(Error::Setting("replay does not implement adafactor from recorded gradients".to_owned()));
+        }
 
         let figure = |group: &Value, key: &str| group.get(key).as_f64().unwrap_or(0.0);
         let highest = recorded.peak_rates.iter().copied().fold(0.0, f64::max);
@@ -69,14 +72,14 @@ impl Plan {
                     ("lr", true) if highest > 0.0 => (settings.lr * peak / highest).into(),
                     ("lr", false) if rates == Rates::Peak => peak.into(),
                     ("weight_decay", true) if any_decays && figure(group, key) == 0.0 => 0.0.into(),
-                    ("fused", false) => is_on(key).into(),
+                    ("fused" | "amsgrad" | "nesterov", false) => is_on(key).into(),
                     (_, true) => return None,
                     (_, false) => group.get(key).clone(),
                 };
                 Some((key, value)).filter(|(_, value)| !value.is_null())
             });
             let settings = Settings::new(&own.collect::<Assignments>().applied_to(&of_optimizer), &[])?;
-            Ok(GroupPlan { settings, nesterov: is_on("nesterov"), maximize: is_on("maximize") })
+            Ok(GroupPlan { settings, maximize: is_on("maximize") })
         };
         let groups: Vec<_> = recorded.groups.iter().zip(recorded.peak_rates).map(plan_group).collect::<Result<_>>()?;
 
@@ -141,7 +144,7 @@ impl Plan {
 
     /// The optimizer's settings for a weight, and what happens to its gradient first.
     pub fn of_weight(&self, at: usize, weight: &Trained) -> ((&Settings, Group), Prepare) {
-        let GroupPlan { settings, nesterov, maximize } = &self.groups[weight.group];
+        let GroupPlan { settings, maximize } = &self.groups[weight.group];
         let precision = if settings.master_weights { Precision::F32 } else { self.precisions[at] };
         let unscale = if *maximize { -self.unscale } else { self.unscale };
         // On a CPU, `add(other, alpha=...)` first rounds `alpha` to the tensors' dtype.
@@ -150,8 +153,8 @@ impl Plan {
             false => value,
         };
         let lr = alpha(settings.lr, settings.optimizer == Optimizer::Sgd);
-        let decay = alpha(settings.weight_decay, settings.optimizer != Optimizer::AdamW);
-        let group = Group { lr, decay, nesterov: *nesterov };
+        let decay = alpha(settings.weight_decay, !matches!(settings.optimizer, Optimizer::AdamW | Optimizer::Lion));
+        let group = Group { lr, decay };
         ((settings, group), Prepare { unscale, clip: self.clip, precision })
     }
 

@@ -10,9 +10,8 @@ use super::Recorded;
 use super::agreement::{Sample, compare};
 use super::plan::Plan;
 use crate::judge::{Group, Outcome, Reference, Sums};
-use crate::optimizers::{self, Counts, Prepare, PreparedSquare, root_of_sum};
+use crate::optimizers::{self, Counts, Prepare, PreparedSquare, root_of_sum, state};
 use crate::places::Place;
-use crate::settings::Optimizer;
 use crate::watch::{Tally, magnitude};
 use crate::{Agreement, Error, Fault, Number, Phase, Progress, Result, Run, SavedState, Step, Stored};
 
@@ -44,7 +43,7 @@ impl Sweep<'_> {
     pub fn run(&self, name: &str, plan: &Plan, reference: Option<&Plan>) -> Result<(Outcome, Agreement)> {
         let Recorded { weights, gradient_scale, .. } = *self.recorded;
         let (mut queued, mut agreement, mut samples) = (Queued::default(), Agreement::default(), Vec::new());
-        let is_judged_adam = reference.is_some() && plan.setup.settings.optimizer != Optimizer::Sgd;
+        let is_judged_adam = reference.is_some() && plan.setup.settings.optimizer.has_eps();
         let stand_ins = if is_judged_adam { self.halves_of_a_new_lora()? } else { None };
         for (at, weight) in weights.iter().enumerate() {
             (self.recorded.progress)(Progress { run: name, task: "optimizer", done: at, total: weights.len() });
@@ -150,15 +149,13 @@ impl Sweep<'_> {
     fn update(&self, plan: &Plan, at: usize, range: &Range<u64>, [start, gradient]: [&Tensor; 2]) -> Result<Updated> {
         let (weight, fresh) = (&self.recorded.weights[at], SavedState::default());
         let (optimizer @ (settings, _), prepare) = plan.of_weight(at, weight);
-        let saved = if optimizers::resumes(settings, &weight.state) { &weight.state } else { &fresh };
-        let moment = |stored: &Option<Stored>| match stored {
-            Some(stored) => self.load_as(stored, range, prepare.precision),
-            None => Ok(self.place.device.zeros(start.shape(), prepare.precision)?),
+        let saved = if state::resumes(settings, &weight.state, start.shape()) { &weight.state } else { &fresh };
+        let precision = state::precision(settings, prepare.precision);
+        let moment = |kept: state::Kept| match saved.get(kept.key) {
+            Some(stored) => self.load_as(stored, range, precision),
+            None => Ok(self.place.device.zeros(start.shape(), precision)?),
         };
-        let mut moments = vec![moment(&saved.first_moment)?];
-        if settings.optimizer != Optimizer::Sgd {
-            moments.push(moment(&saved.second_moment)?);
-        }
+        let moments: Vec<_> = state::layout(settings, start.shape()).into_iter().map(moment).collect::<Result<_>>()?;
         let before = start.rounded(plan.precisions[at])?;
         let after = Same {}.of([&before]).rounded(prepare.precision)?;
         let counts =
@@ -192,8 +189,8 @@ impl Sweep<'_> {
         let tensors = [
             ("weight", Some(&weight.before)),
             ("gradient", weight.gradient.as_ref()),
-            ("first moment", weight.state.first_moment.as_ref()),
-            ("second moment", weight.state.second_moment.as_ref()),
+            ("first moment", weight.state.get("exp_avg").or(weight.state.get("momentum_buffer"))),
+            ("second moment", weight.state.get("exp_avg_sq").or(weight.state.get("square_avg"))),
         ];
         let mut lead_up = Vec::new();
         for ((what, stored), peak) in tensors.into_iter().zip(self.peaks(tensors.map(|(_, stored)| stored))?) {
@@ -208,6 +205,7 @@ impl Sweep<'_> {
             None => (Phase::Optimizer, counts.explain(weight.count() as f64, settings.eps, precision)),
         };
         Ok(Fault {
+            are_rows_to_blame: false,
             step: 0,
             phase,
             site: weight.name.clone(),

@@ -17,6 +17,7 @@ pub struct Fixture {
     pub subject: Subject,
     pub recipe: Recipe,
     pub rows: Vec<Row>,
+    pub course: Course,
     pub losses: Vec<f64>,
     pub steps: usize,
     pub places: Places,
@@ -45,7 +46,7 @@ impl Source for Bytes {
 impl Bytes {
     fn store(&mut self, dtype: Dtype, bytes: Vec<u8>, shape: Vec<u64>) -> Stored {
         self.0.push((dtype, bytes));
-        Stored { id: self.0.len() - 1, dtype, shape }
+        Stored { id: self.0.len() - 1, dtype, shape, first: 0 }
     }
 }
 
@@ -69,24 +70,26 @@ pub fn assignments(entries: &str) -> Assignments {
     Assignments(json::parse(&format!("{{{entries}}}")).unwrap().entries().to_vec())
 }
 
-fn row((index, row): (usize, &Value)) -> Row {
+fn row((index, row): (usize, &Value), is_packed: bool) -> Row {
     let integers = |list: &Value| list.items().iter().map(|id| id.as_i64().unwrap()).collect();
     let floats = |list: &Value| list.items().iter().map(|mark| mark.as_f64().unwrap() as f32).collect();
     let sequences = row.get("sequences").items();
-    let sides: &[Side] = if sequences.len() == 2 { &[Side::Chosen, Side::Rejected] } else { &[Side::Single] };
+    let sides: &[Side] =
+        if sequences.len() == 2 && !is_packed { &[Side::Chosen, Side::Rejected] } else { &[Side::Single; 2] };
     let sequences = sequences.iter().zip(sides).map(|(pair, &side)| Sequence {
         side,
         input_ids: integers(&pair.items()[0]),
         labels: integers(&pair.items()[1]),
         attention_mask: None,
+        types: pair.items().get(2).map(|marks| integers(marks.get("types"))),
         marks: pair.items().get(2).map(|marks| Marks {
             starts: floats(marks.get("starts")),
             ends: floats(marks.get("ends")),
-            types: Some(integers(marks.get("types"))),
             positions: Some(integers(marks.get("positions"))),
         }),
     });
-    Row { number: index as u64 + 1, sequences: sequences.collect(), label: row.get("label").as_bool(), target: None }
+    let (label, target) = (row.get("label").as_bool(), row.get("target").as_f64());
+    Row { number: index as u64 + 1, sequences: sequences.collect(), label, target, ..Row::default() }
 }
 
 impl Fixture {
@@ -98,9 +101,16 @@ impl Fixture {
         let mut fixture = Self {
             subject: Subject { config: about.get("config").clone(), ..Subject::default() },
             recipe: Assignments(about.get("recipe").entries().to_vec()).applied_to(&Recipe::default()),
-            rows: about.get("rows").items().iter().enumerate().map(row).collect(),
+            rows: about
+                .get("rows")
+                .items()
+                .iter()
+                .enumerate()
+                .map(|it| row(it, about.get("recipe").has("packing")))
+                .collect(),
             steps: losses.len(),
             losses,
+            course: Course::default(),
             places: Places::only(DEVICE.with(Device::clone)),
             recorded: Vec::new(),
             bytes: Bytes::default(),
@@ -171,16 +181,18 @@ impl Fixture {
         self.replay().search(&self.baseline().unwrap(), suggested).unwrap()
     }
 
-    fn replay(&self) -> Replay<'_> {
-        let Self { subject, recipe, rows, places, .. } = self;
+    pub fn replay(&self) -> Replay<'_> {
+        let Self { subject, recipe, rows, course, places, .. } = self;
         let steps = NonZeroUsize::new(self.steps).unwrap();
-        Replay { subject, source: &self.bytes, recipe, rows, pad: None, places, steps, progress: &|_| {} }
+        Replay { subject, source: &self.bytes, recipe, rows, course, pad: None, places, steps, progress: &|_| {} }
     }
 
     fn recorded(&self, group: &str, name: &str) -> &Stored {
         let plain =
             |key: &str| key.replace("base_model.model.", "").replace(".default", "").replace(".modules_to_save", "");
-        &self.recorded.iter().find(|(key, _)| plain(key) == format!("{group}/{name}")).unwrap().1
+        let is_it =
+            |key: &str| plain(key).trim_end_matches(".weight") == format!("{group}/{name}").trim_end_matches(".weight");
+        &self.recorded.iter().find(|(key, _)| is_it(key)).unwrap_or_else(|| panic!("no {group}/{name}")).1
     }
 
     fn weights(&self, prefix: &str) -> Vec<Weight> {

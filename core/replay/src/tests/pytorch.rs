@@ -4,7 +4,7 @@ use ckpt_audit_compute::{Precision, Tensor};
 
 use super::fixture::{Fixture, on_each_device};
 use crate::batch::Batches;
-use crate::models::Model;
+use crate::models::{Model, settings_for};
 use crate::network::Network;
 use crate::optimizers::Stepper;
 use crate::parameters::Parameters;
@@ -36,7 +36,7 @@ fn tolerance(settings: &Settings) -> f64 {
 
 fn load<'a>(fixture: &'a Fixture, model: &'a Model, settings: &Settings) -> Parameters<'a> {
     let from = (&fixture.bytes as _, &fixture.places.first);
-    Parameters::load(&model.parameters, from, settings.master_weights, &|_, _| {}).unwrap()
+    Parameters::load(&model.parameters, from, settings, &|_, _| {}).unwrap()
 }
 
 /// Either as a small model is run, or as one is that only just fits.
@@ -45,21 +45,29 @@ fn check_training(name: &str, is_tight: bool) {
     if !is_tight {
         fixture.places = Places::only(fixture.places.first.device.clone());
     }
-    let settings = &Settings::new(&fixture.recipe, &fixture.rows).unwrap();
+    let settings = &settings_for(&fixture.subject, &fixture.recipe, &fixture.rows).unwrap();
     let model = Model::new(&fixture.subject, &fixture.bytes, settings).unwrap();
-    let batches = Batches::new(&fixture.rows, settings, model.architecture.sizes(), Some(0)).unwrap();
+    let batches =
+        Batches::new((&fixture.rows, &fixture.course), settings, model.architecture.sizes(), Some(0)).unwrap();
     let parameters = &load(&fixture, &model, settings);
     let has_room = !is_tight && parameters.device().is_gpu();
     parameters.place.resident.plan(&model.parameters, if has_room { u64::MAX } else { 0 });
     let network = Network { architecture: &*model.architecture, parameters, settings, recomputes: is_tight };
-    let mut trainer = Trainer::new(network, &batches, fixture.steps, &|_, _, _| {}).unwrap();
+    let mut trainer = Trainer::new(network, (&batches, &fixture.course), fixture.steps, &|_, _, _| {}).unwrap();
     let tolerance = tolerance(settings);
 
-    let (_, gradients) = trainer.gradients(0).unwrap();
+    let (_, gradients) = trainer.gradients(&batches.of_step(0).unwrap(), "").unwrap();
     assert_eq!(gradients.iter().flatten().count(), fixture.count("gradient0/"));
     for (id, _) in parameters.trainable() {
         let name = &model.parameters[id].name;
-        assert_near(name, gradients[id].as_ref().unwrap(), &fixture.values("gradient0", name), tolerance);
+        let gradient = gradients[id].as_ref().unwrap();
+        // The softmax cancels this bias, so all that either side has for it is the rounding of larger terms.
+        if let Some(attention) = name.strip_suffix("key.bias") {
+            let usual = norm(fixture.values("gradient0", &format!("{attention}key.weight")).into_iter());
+            assert!(norm(gradient.to_vec().unwrap().into_iter()) < tolerance * usual, "{name}");
+            continue;
+        }
+        assert_near(name, gradient, &fixture.values("gradient0", name), tolerance);
     }
     for (index, wanted) in fixture.losses.iter().enumerate() {
         let loss = trainer.step(index).unwrap().loss.0;
@@ -77,7 +85,7 @@ fn check_training(name: &str, is_tight: bool) {
 /// Given PyTorch's own gradients, the optimizer must give PyTorch's weights: in half precision, bit for bit.
 fn check_optimizer(name: &str) {
     let fixture = Fixture::open(name);
-    let settings = &Settings::new(&fixture.recipe, &fixture.rows).unwrap();
+    let settings = &settings_for(&fixture.subject, &fixture.recipe, &fixture.rows).unwrap();
     let model = Model::new(&fixture.subject, &fixture.bytes, settings).unwrap();
     let parameters = &load(&fixture, &model, settings);
     let mut stepper = Stepper::new(settings, parameters);
@@ -89,7 +97,7 @@ fn check_optimizer(name: &str) {
         };
         let gradients = model.parameters.iter().map(|it| it.trains.then(|| gradient(it))).collect();
         let mut step = Step { grad_norm: Number(stepper.norm(&gradients, scale).unwrap()), ..Step::default() };
-        stepper.step(gradients, scale, &mut step, &mut Watch::default()).unwrap();
+        stepper.step((gradients, scale), settings.lr, &mut step, &mut Watch::default()).unwrap();
     }
     for (id, now) in parameters.trainable() {
         let name = &model.parameters[id].name;
@@ -119,6 +127,16 @@ matches_pytorch! {
     lora lora_gpt2 sgd adam_accumulated step_reduction dpo kto kto_pair
     float16 float16_fused float16_master float16_sgd float16_gpt2 bfloat16 autocast
     float16_sdpa bfloat16_sdpa
+    gemma gemma_float16 gemma_bfloat16 gemma2 gemma2_float16 gemma2_bfloat16 gemma3 gemma3_float16 gemma3_bfloat16
+    phi3 phi3_float16 phi3_bfloat16 smollm3 smollm3_float16 smollm3_bfloat16
+    glm glm_float16 glm_bfloat16 glm4 glm4_float16 glm4_bfloat16
+    chatglm chatglm_float16 chatglm_bfloat16 chatglm3 chatglm3_float16 chatglm3_bfloat16
+    mixtral mixtral_float16 mixtral_bfloat16 qwen2_moe qwen2_moe_float16 qwen2_moe_bfloat16
+    qwen3_moe qwen3_moe_float16 qwen3_moe_bfloat16 t5 t5_float16 t5_bfloat16
+    bert bert_float16 bert_bfloat16 roberta roberta_float16 roberta_bfloat16
+    flan_t5 llama_regression head_saved_apart idle_experts router_trl
+    label_smoothing dft packed ipo dpo_hinge dpo_robust dpo_mixed cpo simpo orpo
+    dora dora_gpt2 pissa olora lora_embedding adafactor lion rmsprop amsgrad nesterov
 }
 
 #[test]
@@ -150,8 +168,10 @@ fn resuming_from_saved_moments_takes_the_step_that_pytorch_took_next() {
             weights.iter().zip(&gradients).map(|(weight, it)| weight * (1.0 - 1e-4) - it / (it.abs() + 1e-6) * 1e-2);
         fixture.subject.weights[index].stored = fixture.store(&name, stepped);
         fixture.subject.weights[index].state = SavedState {
-            first_moment: Some(fixture.store(&name, gradients.iter().map(|it| it * 0.1))),
-            second_moment: Some(fixture.store(&name, gradients.iter().map(|it| it * it * 0.001))),
+            tensors: vec![
+                ("exp_avg", fixture.store(&name, gradients.iter().map(|it| it * 0.1))),
+                ("exp_avg_sq", fixture.store(&name, gradients.iter().map(|it| it * it * 0.001))),
+            ],
             step: 1,
             ..SavedState::default()
         };

@@ -14,7 +14,7 @@ fn assert_refused(fixture: Fixture, words: &str) {
 fn configs() {
     for (entries, words) in [
         (r#""model_type": "mamba""#, "architecture mamba"),
-        (r#""architectures": ["LlamaForSequenceClassification"]"#, "LlamaForSequenceClassification"),
+        (r#""architectures": ["LlamaForTokenClassification"]"#, "LlamaForTokenClassification"),
         (r#""hidden_act": "xielu""#, "hidden_act=xielu"),
         (r#""rope_scaling": {"type": "mrope"}"#, "rope_type=mrope"),
         (r#""partial_rotary_factor": 0.5"#, "partial_rotary_factor=0.5"),
@@ -31,13 +31,15 @@ fn configs() {
 #[test]
 fn settings() {
     for (entries, words) in [
-        (r#""optimizer": "lion""#, "optimizer=lion"),
+        (r#""optimizer": "lamb""#, "optimizer=lamb"),
+        (r#""loss_type": ["hinge"]"#, "it takes nll, dft under loss=causal-lm"),
+        (r#""loss": "dpo", "loss_weights": [1, 2]"#, "one number for each loss_type"),
         (r#""quantize": "gptq""#, "quantize=gptq"),
-        (r#""loss": "span""#, "needs UIE's heads"),
+        (r#""loss": "span""#, "no head of llama for loss=span"),
         (r#""lr": -1"#, "lr=-1"),
         (r#""batch_size": 4000000000"#, "rows a step"),
         (r#""lora_targets": ["qkv"]"#, "lora_targets=qkv"),
-        (r#""lora_targets": ["embed_tokens"]"#, "LoRA on an embedding"),
+        (r#""lora_targets": ["embed_tokens"], "lora_dora": true"#, "DoRA on an embedding"),
         (r#""master_weights": true, "master_dtype": "bfloat16""#, "master_dtype=bfloat16"),
         (r#""loss": "dpo""#, "row 1 does not fit the loss"),
     ] {
@@ -54,6 +56,10 @@ fn rows() {
     };
     assert_refused(altered("llama", |it| it.input_ids[1] = 19), "row 3 holds 19");
     assert_refused(altered("llama", |it| it.labels[1] = -1), "row 3 holds -1");
+    assert_refused(altered("chatglm", |it| it.input_ids[4] = 1), "row 3 lacks [gMASK] (18) or <sop> (17)");
+    let mut from_one = Fixture::open("bert");
+    from_one.rows[1].target = Some(3.0);
+    assert_refused(from_one, "row 2 has the label 3, and the classes are 0 to 2");
     assert_refused(altered("llama", |it| it.labels.push(1)), "row 3 has 8 ids and 9 labels");
     let long = |it: &mut crate::Sequence| (it.input_ids, it.labels) = (vec![1; 70_000], vec![1; 70_000]);
     assert_refused(altered("llama", long), "row 3 has 70000 tokens for a context of");

@@ -57,7 +57,7 @@ impl Check for BadFields {
             return self.wrong_layout.add(row);
         } else if row.sequences.is_empty() {
             return if has_raw_spans(row) { self.untokenized.add(row) } else { self.unknown.add(row) };
-        } else if setup.task == Task::Other {
+        } else if setup.task != Task::NextToken {
             return;
         }
         self.any_fits = true;
@@ -92,7 +92,7 @@ impl Check for BadFields {
             let rows = self.untokenized.of(rows, setup);
             report.skip_all(format!("{rows}: only the spans were checked, as the model has no WordPiece vocab.txt"));
         }
-        if self.unknown.rows.any() && (is_mapped || setup.task == Task::Other) && setup.loss() != Some("span") {
+        if self.unknown.rows.any() && (is_mapped || setup.task != Task::NextToken) && setup.loss() != Some("span") {
             let (rows, columns) = (self.unknown.rows.of(rows, setup), text::list(&self.unknown.columns, 8));
             report.skip_all(format!("{rows}: only the trainer knows how to read {columns}; give its tokenized rows"));
         } else if self.unknown.rows.any() {

@@ -36,16 +36,16 @@ pub struct EosNeverSupervised {
 
 impl Check for EosNeverSupervised {
     fn visit(&mut self, setup: &Setup, row: &Row, kept: &Kept) {
-        if self.is_supervised || setup.task != Task::NextToken || has_class_label(row) {
+        if self.is_supervised || setup.task == Task::Other || has_class_label(row) {
             return;
         }
         let is_end = |id: &i64| setup.data.eos.contains(id);
         for (sequence, kept) in row.sequences.iter().zip(kept.sequences) {
-            let kept = kept.labels.get(1..).unwrap_or_default();
+            let kept = kept.labels.get(setup.shift()..).unwrap_or_default();
             self.is_supervised |= kept.iter().any(is_end);
             self.any_label |= kept.iter().any(|&label| label >= 0);
-            self.is_present |= sequence.input_ids.iter().skip(1).any(is_end);
-            let last_end = sequence.labels.iter().rposition(is_end).filter(|&at| at > 0);
+            self.is_present |= setup.task == Task::NextToken && sequence.input_ids.iter().skip(1).any(is_end);
+            let last_end = sequence.labels.iter().rposition(is_end).filter(|&at| at >= setup.shift());
             self.length_needed = self.length_needed.max(last_end.map(|at| at + 1));
             let first = *self.first_length.get_or_insert(kept.len());
             self.is_varied |= self.was_short || kept.len() > first || kept.iter().any(|&label| label < 0);

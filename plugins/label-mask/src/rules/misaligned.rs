@@ -61,7 +61,7 @@ impl Check for Misaligned {
     }
 
     fn conclude(&self, setup: &Setup, rows: u64, report: &mut Report) -> Result<()> {
-        if setup.task == Task::Other && !self.other_length.any() {
+        if setup.task != Task::NextToken && !self.other_length.any() {
             report.inapplicable(&RULE, NOT_NEXT_TOKEN);
         }
         if let Some(lengths) = &self.first_lengths {

@@ -54,10 +54,10 @@ impl Check for NoSupervisedTokens {
         }
         self.rows += u64::from(!row.sequences.is_empty());
         let has_own_loss = has_class_label(row) || is_span(row);
-        if row.sequences.is_empty() || has_own_loss || setup.task == Task::Other && !has_labels(row) {
+        if row.sequences.is_empty() || has_own_loss || setup.task != Task::NextToken && !has_labels(row) {
             return;
         }
-        let shift = usize::from(setup.task == Task::NextToken);
+        let shift = setup.shift();
         let has_label = |labels: &[i64]| labels.iter().skip(shift).any(|&label| setup.counts(label));
         let sequences = || row.sequences.iter().zip(kept.sequences);
         let empty = || sequences().filter(|(_, kept)| !has_label(kept.labels)).map(|(whole, _)| whole);

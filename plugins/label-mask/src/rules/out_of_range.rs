@@ -3,17 +3,18 @@ use std::collections::BTreeSet;
 use ckpt_audit_sdk::{Finding, IGNORE_INDEX, Report, Result, Row, Rule, Value, text};
 
 use super::Check;
-use crate::columns::has_marks;
+use crate::columns::{has_labels, has_marks};
 use crate::kept::Kept;
-use crate::setup::Setup;
+use crate::setup::{Setup, Task};
 use crate::tally::Tally;
 
 pub const RULE: Rule = Rule::new(
     "out-of-range",
-    "An id or a label lies outside the embedding",
+    "An id or a label lies outside the embedding or the classes",
     "Checks every id and label that truncation keeps against the rows of the token embedding or, without one, the \
 config's vocab_size. A value outside is an error. So is a span row's token type beyond type_vocab_size, and a row \
-that max_length leaves longer than a table of learned positions.
+that max_length leaves longer than a table of learned positions, and a classifier's label that is not one of its \
+classes, which count from 0.
 
 On a CPU such a value raises an IndexError. On a GPU it is a device-side assert at some later call, and other devices \
 may read stray memory. The usual causes are tokens added to the tokenizer but not to the model, and data made with \
@@ -34,6 +35,7 @@ pub struct OutOfRange {
     negative_labels: Strays,
     types: Strays,
     lengths: Strays,
+    classes: Strays,
 }
 
 /// Rows with values that do not fit, and the largest few of those.
@@ -46,6 +48,16 @@ struct Strays {
 impl Check for OutOfRange {
     fn visit(&mut self, setup: &Setup, row: &Row, kept: &Kept) {
         let limit = setup.vocabulary.map_or(i64::MAX, |size| size as i64);
+        let classes = setup.classes.filter(|_| setup.task != Task::NextToken);
+        if let Some((count, _)) = classes {
+            // A label that is not whole is a number to predict, and -100 is ignored.
+            let of_row = ["label", "labels"].into_iter().filter_map(|column| row.fields.get(column).as_i64());
+            let of_tokens = kept.sequences.iter().filter(|it| has_labels(row) && it.labels != it.input_ids);
+            let labels = of_row.chain(of_tokens.flat_map(|sequence| sequence.labels).copied());
+            labels
+                .filter(|&label| label as u64 >= count && label != IGNORE_INDEX)
+                .for_each(|it| self.classes.add(row, it));
+        }
         if let Some(count) = setup.types {
             let types =
                 row.fields.get("token_type_ids").items().iter().take(setup.max_length()).filter_map(Value::as_i64);
@@ -65,7 +77,7 @@ impl Check for OutOfRange {
             }
             let is_outside = |label: &i64| (*label as u64 >= limit as u64) & (*label != IGNORE_INDEX);
             // A pass with no branch clears nearly every row.
-            if !sequence.labels.iter().fold(false, |any, label| any | is_outside(label)) {
+            if classes.is_some() || !sequence.labels.iter().fold(false, |any, label| any | is_outside(label)) {
                 continue;
             }
             for label in sequence.labels.iter().copied().filter(is_outside) {
@@ -100,6 +112,16 @@ impl Check for OutOfRange {
                 report.add(self.too_large.attach(rows, finding.evidence("vocabulary", size)));
             }
             _ => {}
+        }
+        if let Some((count, source)) = setup.classes.filter(|_| self.classes.rows.any()) {
+            let found = self.classes.describe("labels", setup, rows);
+            let message = format!(
+                "{found} but {source} has only classes 0 to {}. The loss fails, on a GPU with a device-side assert.",
+                count - 1
+            );
+            let fix =
+                "number the classes from 0, leave out rows that have none, or load the model with the right num_labels";
+            report.add(self.classes.attach(rows, Finding::error(&RULE, message).fix(fix).evidence("classes", count)));
         }
         if let Some(count) = setup.types.filter(|_| self.types.rows.any()) {
             let found = self.types.describe("`token_type_ids`", setup, rows);

@@ -9,8 +9,8 @@ use crate::tally::Tally;
 pub const RULE: Rule = Rule::new(
     "padding-supervised",
     "Padding has labels",
-    "Checks for labels on padding: on positions that the attention mask hides, and on pad tokens that end a sequence. \
-This is a warning.
+    "Checks for labels on padding: on positions that the attention mask hides, and on pad tokens that end a sequence \
+or a decoder's labels. This is a warning.
 
 Padding is trivial to predict. It makes the loss look better than it is, drowns the gradient of the real tokens, and \
 teaches the model to write pad tokens.
@@ -35,14 +35,18 @@ pub struct PaddingSupervised {
 impl Check for PaddingSupervised {
     fn visit(&mut self, setup: &Setup, row: &Row, kept: &Kept) {
         // Without labels of its own, a row's padding is the collator's to mask.
-        if setup.task != Task::NextToken || !has_labels(row) {
+        if setup.task == Task::Other || !has_labels(row) {
             return;
         }
         self.has_looked = true;
         let sequences = row.sequences.iter().zip(kept.sequences);
-        for (_, sequence) in sequences.filter(|(whole, _)| whole.labels.len() == whole.input_ids.len()) {
-            let count = hidden_labels(setup, sequence).max(trailing_pad_labels(setup, sequence));
-            self.labels += sequence.labels.iter().skip(1).filter(|&&label| label >= 0).count() as u64;
+        let is_seq2seq = setup.task == Task::Seq2Seq;
+        for (_, sequence) in sequences.filter(|(whole, _)| is_seq2seq || whole.labels.len() == whole.input_ids.len()) {
+            let count = match is_seq2seq {
+                true => padded_targets(setup, sequence),
+                false => hidden_labels(setup, sequence).max(trailing_pad_labels(setup, sequence)),
+            };
+            self.labels += sequence.labels.iter().skip(setup.shift()).filter(|&&label| label >= 0).count() as u64;
             if count > 0 {
                 self.rows.add(row);
                 self.on_padding += count as u64;
@@ -59,12 +63,25 @@ impl Check for PaddingSupervised {
                 self.rows.of(rows, setup),
                 text::percent(self.on_padding as f64 / self.labels as f64),
             );
+            let padding =
+                if setup.task == Task::Seq2Seq { "labels == tokenizer.pad_token_id" } else { "attention_mask == 0" };
             let finding = Finding::warning(&RULE, message)
-                .fix("pad `labels` with -100: `labels[attention_mask == 0] = -100`")
+                .fix(format!("pad `labels` with -100: `labels[{padding}] = -100`"))
                 .evidence("padding_labels", self.on_padding);
             report.add(self.rows.attach(rows, finding));
         }
         Ok(())
+    }
+}
+
+/// A decoder's labels are its own text, which ends with the end token.
+fn padded_targets(setup: &Setup, sequence: &Sequence) -> usize {
+    let Some(pad) = setup.data.pad else { return 0 };
+    let count = sequence.labels.iter().rev().take_while(|&&label| label == pad).count();
+    match setup.data.eos.contains(&pad) {
+        true if count >= RUN_OF_END_TOKENS => count - 1,
+        true => 0,
+        false => count,
     }
 }
 
