@@ -24,13 +24,14 @@ fn what_changes_the_maths_is_refused_by_name() {
         ("--loss_type sigmoid hinge", "hinge"),
         ("--loss_type dft", "dft"),
         ("--rlhf_type orpo", "orpo"),
-        ("--label_smoothing_factor 0.1", "--label_smoothing_factor=0.1 (a.sh:1)"),
+        ("--label_smoothing 0.1", "--label_smoothing=0.1 (a.sh:1)"),
+        ("--optim torch.optim.Adafactor", "Adafactor"),
         ("--packing", "--packing"),
         ("--packing $PACK", "--packing"),
         ("--neftune_noise_alpha 5", "--neftune_noise_alpha"),
         ("--desirable_weight 0", "--desirable_weight"),
         ("--use_galore true", "--use_galore"),
-        ("--lora_r 4 --use_dora", "--use_dora"),
+        ("--lora_r 4 --use_qalora", "--use_qalora"),
         ("--lora_r 4 --init_lora_weights olora", "olora"),
         ("--lora_r 4 --layers_to_transform 0", "--layers_to_transform"),
         ("--lora_r 4 --loraplus_lr_ratio 16", "--loraplus_lr_ratio"),
@@ -80,15 +81,17 @@ fn a_later_config_turns_off_what_saved_arguments_turn_on() {
 }
 
 #[test]
-fn an_adapter_that_changes_its_base_as_it_loads_is_refused() {
+fn an_adapter_that_changes_its_base_as_it_loads_is_followed_or_refused() {
     let adapted = |key: &str, value: serde_json::Value| {
         let scratch = Scratch::new();
         scratch.copy("lora-run", "run").edit_json("run/adapter_config.json", key, value);
         scratch.json("replay run --base @tiny-llama --data @train.jsonl")
     };
-    for start in ["pissa", "pissa_niter_4", "olora", "loftq", "corda"] {
+    for start in ["pissa_niter_4", "loftq", "corda"] {
         adapted("init_lora_weights", start.into()).fails(&format!("init_lora_weights={start}"));
     }
+    let loss = |start: &str| first_loss(&adapted("init_lora_weights", start.into()));
+    assert!(loss("pissa") != loss("gaussian") && loss("olora") != loss("gaussian"));
     adapted("velora_config", json!({"num_groups": 2})).fails("velora_config");
     assert_eq!(adapted("init_lora_weights", "gaussian".into()).list("unknown_keys").len(), 0);
     assert_eq!(adapted("use_later_idea", true.into()).list("unknown_keys"), ["use_later_idea"]);

@@ -103,7 +103,7 @@ fn what_cannot_be_replayed_is_refused_with_its_file_and_a_way_forward() {
         ("@tiny-llama --data @train.jsonl --rows 7-9", "train.jsonl: there is no row 9"),
         ("@tiny-llama --data @train.jsonl --rows 0", "line numbers from 1"),
         ("@tiny-llama --data @train.jsonl --set loss=dpo", "train.jsonl: row 1 does not fit the loss"),
-        ("@tiny-llama --data @train.jsonl --fix optimizer=lion", "optimizer=lion"),
+        ("@tiny-llama --data @train.jsonl --fix optimizer=lamb", "optimizer=lamb"),
     ] {
         run(arguments).fails(words);
     }

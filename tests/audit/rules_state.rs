@@ -80,7 +80,7 @@ fn setting(ran: &Ran, key: &str) -> serde_json::Value {
 }
 
 #[test]
-fn the_kind_comes_from_the_keys_and_only_pytorchs_adam_and_sgd_are_replayed() {
+fn the_kind_comes_from_the_keys_and_one_that_is_not_implemented_is_refused() {
     let (two, eps, moments) = (&[0.9, 0.999][..], Some(1e-8), "exp_avg exp_avg_sq");
     for (kind, optimizer) in [
         ("nadam", saved("momentum_decay differentiable", two, eps, moments)),
@@ -103,7 +103,8 @@ fn the_kind_comes_from_the_keys_and_only_pytorchs_adam_and_sgd_are_replayed() {
         assert_eq!(setting(with(optimizer.clone()).finds(&[]), "optimizer"), kind);
         let scratch = Scratch::new();
         scratch.copy("tiny-llama", "run").pth("run/optimizer.pt", &optimizer).write("a.yaml", "optim: adamw_torch");
-        scratch.run("replay run --data @train.jsonl --config a.yaml").fails(kind);
+        let replayed = scratch.run("replay run --data @train.jsonl --config a.yaml");
+        if kind == "lion" { _ = replayed.says("stayed finite") } else { replayed.fails(kind) }
     }
 }
 

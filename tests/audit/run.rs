@@ -52,9 +52,9 @@ fn a_signal_reaches_what_a_script_has_started() {
 #[test]
 fn with_no_pytorch_the_refusal_says_what_to_install() {
     let scratch = Scratch::new();
-    scratch.copy("tiny-llama", "model").edit_json("model/config.json", "model_type", "gemma3");
+    scratch.copy("tiny-llama", "model").edit_json("model/config.json", "model_type", "mamba");
     let replay = |options: &str| scratch.run(&format!("replay model --data @train.jsonl {options}"));
-    for wanted in ["does not implement the architecture gemma3", "pip install torch transformers", "audit run"] {
+    for wanted in ["does not implement the architecture mamba", "pip install torch transformers", "audit run"] {
         replay("").fails(wanted);
     }
     replay("--engine native").fails("--engine torch may run it");

@@ -74,5 +74,5 @@ fn a_long_content_is_cut_before_a_span_that_would_be_split() {
 fn rows_and_models_of_the_other_kind_are_refused() {
     audit("@uie/model --data @kto/train.jsonl").finds(&["error label-mask/bad-fields"]).says("`result_list`");
     audit("replay @uie/model --data @kto/train.jsonl").fails("row 1 does not fit the loss");
-    audit("replay @tiny-llama --data @uie/tokenized.jsonl").fails("needs UIE's heads");
+    audit("replay @tiny-llama --data @uie/tokenized.jsonl").fails("no head of llama for loss=span");
 }

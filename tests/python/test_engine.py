@@ -17,12 +17,12 @@ from test_loading import tiny
 SAMPLES = Path(__file__).parents[2] / "checkpoints"
 LLAMA = [SAMPLES / "tiny-llama", "--data", SAMPLES / "train.jsonl", "--set", "batch_size=2"]
 # A few of each kind by default. TEST_FAMILIES=all sweeps the rest.
-SOME = "gemma3 qwen3_moe gpt_oss t5 mamba".split()
+SOME = "gpt_oss mamba llava bart".split()
+NATIVE = "gemma gemma2 gemma3 gemma3_text glm glm4 mixtral phi3 qwen2_moe qwen3_moe smollm3 t5".split()
 OTHERS = """
-    bart bloom codegen cohere cohere2 deepseek_v3 exaone4 falcon falcon_mamba gemma gemma2 gemma3_text glm glm4
-    glm4_moe gpt2 gpt_bigcode gpt_neox gptj granite granitemoe helium jamba lfm2 llama llama4_text llava
-    ministral mistral mistral3 mixtral mpt mt5 nemotron olmo olmo2 olmo3 olmoe opt pegasus persimmon phi phi3 phimoe
-    qwen2 qwen2_moe qwen3 qwen3_next seed_oss smollm3 stablelm starcoder2 xglm
+    bloom codegen cohere cohere2 deepseek_v3 exaone4 falcon falcon_mamba glm4_moe gpt2 gpt_bigcode gpt_neox gptj
+    granite granitemoe helium jamba lfm2 llama llama4_text ministral mistral mistral3 mpt mt5 nemotron olmo olmo2
+    olmo3 olmoe opt pegasus persimmon phi phimoe qwen2 qwen3 qwen3_next seed_oss stablelm starcoder2 xglm
 """.split()
 # What shrinking a config leaves unfit.
 CHANGES = {"codegen": {"rotary_dim": 4}, "gptj": {"rotary_dim": 4}, "ministral": {"head_dim": 8}}
@@ -73,15 +73,17 @@ def saved(model_type):
     return type(model).from_pretrained("model")
 
 
-@pytest.mark.parametrize("model_type", SOME + OTHERS * (os.environ.get("TEST_FAMILIES") == "all"))
+@pytest.mark.parametrize("model_type", SOME + NATIVE + OTHERS * (os.environ.get("TEST_FAMILIES") == "all"))
 def test_a_step_is_that_of_transformers(model_type):
     model = saved(model_type)
     ids = torch.randint(3, 20, (2, 8))
     labels = ids[:, :5].clone() if model.config.is_encoder_decoder else ids.masked_fill(torch.arange(8) < 2, -100)
     rows = [{"input_ids": one, "labels": other} for one, other in zip(ids.tolist(), labels.tolist(), strict=True)]
-    report = replay("model", *write_rows(rows), code=0, engine="auto" if model_type in SOME else "torch")
+    engine = "both" if model_type in NATIVE else "auto" if model_type in SOME else "torch"
+    report = replay("model", *write_rows(rows), code=0, engine=engine)
     wanted = own_figures(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels})
-    assert report["engine"] == "torch" and figures(report["baseline"]) == pytest.approx(wanted, rel=1e-4)
+    assert report["engine"] == engine.replace("auto", "torch")
+    assert figures(report["baseline"]) == pytest.approx(wanted, rel=1e-4)
 
 
 def test_a_classifier_takes_its_rows_labels():
@@ -93,7 +95,7 @@ def test_a_classifier_takes_its_rows_labels():
     ids, labels = torch.randint(1, 30, (2, 6)), torch.tensor([2, 0])
     rows = [{"input_ids": row, "label": label} for row, label in zip(ids.tolist(), labels.tolist(), strict=True)]
     wanted = own_figures(model, {"input_ids": ids, "labels": labels})
-    assert figures(replay("model", *write_rows(rows), code=0)["baseline"]) == pytest.approx(wanted, rel=1e-4)
+    assert figures(replay("model", *write_rows(rows), code=0, engine="both")["baseline"]) == pytest.approx(wanted, rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -104,8 +106,10 @@ def test_a_classifier_takes_its_rows_labels():
         [SAMPLES / "healthy-run", *LLAMA[1:]],
         [LLAMA[0], "--data", SAMPLES / "kto/train.jsonl", "--set=batch_size=4", "--set=loss=kto", "--steps=2"],
         [SAMPLES / "uie/model", "--config", SAMPLES / "uie/train.sh", "--data", SAMPLES / "uie/train.txt"],
+        [*LLAMA, "--set=label_smoothing=0.2", "--set=warmup=2", "--set=amsgrad=true"],
+        [*LLAMA, "--set=packing=bfd", "--set=max_length=128", "--set=loss_type=dft"],
     ],
-    ids=["accumulated", "saved adapter", "resumed", "kto", "uie"],
+    ids=["accumulated", "saved adapter", "resumed", "kto", "uie", "smoothed", "packed"],
 )
 def test_the_engines_agree(arguments):
     report = replay(*arguments, code=0, engine="both")
@@ -145,7 +149,7 @@ def test_a_float16_overflow_is_named_at_its_line_and_a_fix_is_proven():
     model.model.layers[0].post_feedforward_layernorm.weight.data.fill_(6e4)
     model.save_pretrained("model")
     rows = [{"input_ids": [3, 4, 5, 6], "labels": [3, 4, 5, 6]}]
-    report = replay("model", *write_rows(rows), "--set=dtype=float16", "--set=lora_r=2", code=1, engine="auto")
+    report = replay("model", *write_rows(rows), "--set=dtype=float16", "--set=lora_r=2", code=1)
     fault = report["baseline"]["first_non_finite"]
     assert fault["site"].endswith("layers.0.post_feedforward_layernorm") and "65504" in fault["cause"]
     assert "type_as" in line_of(fault["source"]) and list(fixes(report).values())[-1] == "confirmed"
@@ -171,10 +175,18 @@ def test_trls_losses_and_pefts_adapters():
     adapted.save_pretrained("dora")
     ids = torch.randint(3, 20, (2, 8))
     rows = write_rows([{"input_ids": row, "labels": row} for row in ids.tolist()])
-    report = replay("dora", "--base", LLAMA[0], *rows, code=0, engine="auto")
+    report = replay("dora", "--base", LLAMA[0], *rows, code=0, engine="both")
     assert figures(report["baseline"]) == pytest.approx(
         own_figures(adapted, {"input_ids": ids, "labels": ids}), rel=1e-4
     )
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_a_rate_that_diverges_is_lowered(engine):
+    report = replay(*LLAMA, "--set=lr=5", "--steps=2", code=1, engine=engine)
+    assert report["baseline"]["first_non_finite"] is None and report["baseline"]["divergence"]["after"] > 20
+    assert next(it for it in report["fixes"] if it["verdict"] == "confirmed")["change"]["lr"] < 0.5
+    assert replay(*LLAMA, "--fix=lr=1000", code=1, engine=engine)["fixes"][0]["verdict"] == "diverges"
 
 
 def test_bitsandbytes_quantizes_as_the_native_engine_does():

@@ -14,7 +14,7 @@ use crate::memory::{self, Budget, Need};
 use crate::models::Model;
 use crate::network::Network;
 use crate::optimizers::state::resumes;
-use crate::parameters::{Kind, Parameters};
+use crate::parameters::{Kind, Parameters, began_without_adapter};
 use crate::places::Place;
 use crate::settings::{LossScale, Order, Settings};
 use crate::sketch::Sketches;
@@ -197,7 +197,7 @@ impl Replay<'_> {
             row.sequences.iter().map(|it| Row { sequences: vec![it.clone()], packed: Vec::new(), ..*row })
         });
         let first = [batches.of_rows(&documents.collect::<Vec<_>>().iter().collect::<Vec<_>>())?];
-        trainer.watch.sketches = Some(Sketches::new(&first[0].tokens.attended));
+        trainer.watch.sketches = Some(Sketches::new(&first[0].tokens));
         let (_, gradients) = trainer.gradients(&first, "first pass")?;
         for (parameter, gradient) in model.parameters.iter().zip(gradients).rev() {
             gradient.map_or(Ok(()), |it| trainer.watch.sketch(&parameter.name, "weight gradient", &it))?;
@@ -260,7 +260,8 @@ fn steps_to_judge((batches, course): (&Batches, &Course), asked: usize, is_new_l
 fn caveats(model: &Model, settings: &Settings) -> Caveats {
     let mut caveats = model.caveats.clone();
     // Its weights have moved since training took its reference from them.
-    if settings.loss.has_reference() && model.trainable().any(|parameter| parameter.saved.step > 0) {
+    let has_moved = model.trainable().any(|parameter| parameter.saved.step > 0);
+    if settings.loss.has_reference() && has_moved && !began_without_adapter(&model.parameters) {
         caveats.left_out.push("the run's own reference model".to_owned());
     }
     caveats

@@ -42,8 +42,7 @@ pub enum Order {
     Balanced,
 }
 
-/// The frameworks that set up an optimizer as a Trainer does: no decay of biases and norms, and Adam's betas for all.
-const SPARING: [&str; 7] = ["transformers", "trl", "axolotl", "llama-factory", "openrlhf", "ms-swift", "videochat2"];
+const LIKE_TRAINER: [&str; 7] = ["transformers", "trl", "axolotl", "llama-factory", "openrlhf", "ms-swift", "videochat2"];
 const OPTIMIZERS: &[(&str, Optimizer)] = &[
     ("adamw", Optimizer::AdamW),
     ("adam", Optimizer::Adam),
@@ -72,6 +71,8 @@ pub struct Settings {
     pub dequantizes: bool,
     /// Whether even 4-bit layers, which have a dtype of their own, compute in float32.
     pub is_reference: bool,
+    /// Whether the model runs without its adapter, as the reference of a preference loss may.
+    pub is_adapter_off: bool,
     pub optimizer: Optimizer,
     pub fused: bool,
     pub amsgrad: bool,
@@ -82,8 +83,8 @@ pub struct Settings {
     pub eps: f64,
     pub betas: (f64, f64),
     pub weight_decay: f64,
-    /// Whether biases and norms are spared weight decay, as a Trainer spares them.
-    pub spares_norms: bool,
+    /// Whether the framework does as a Trainer does, which spares biases and norms their weight decay.
+    pub is_trainers: bool,
     pub momentum: f64,
     pub max_grad_norm: Option<f64>,
     pub loss: Loss,
@@ -120,7 +121,7 @@ impl Settings {
         let default_decay = if optimizer == Optimizer::AdamW { 0.01 } else { 0.0 };
         let loss = read.choice("loss", Loss::NAMES)?.unwrap_or_else(|| loss_for(rows));
         let names = |key| recipe.value(key).items().iter().map(Value::to_string).collect();
-        let is_trainers = SPARING.iter().any(|name| recipe.is("framework", name));
+        let is_trainers = LIKE_TRAINER.iter().any(|name| recipe.is("framework", name));
         let settings = Self {
             dtype: read.precision("dtype")?,
             trainable_dtype: read.precision("trainable_dtype")?,
@@ -131,6 +132,7 @@ impl Settings {
             quantize: read.choice("quantize", Quantization::NAMES)?,
             dequantizes: recipe.is("quantize", "none"),
             is_reference: false,
+            is_adapter_off: false,
             optimizer,
             fused: recipe.flag("fused"),
             amsgrad: recipe.flag("amsgrad"),
@@ -146,7 +148,7 @@ impl Settings {
                 .betas()?
                 .unwrap_or((0.9, if optimizer == Optimizer::Lion && !is_trainers { 0.99 } else { 0.999 })),
             weight_decay: read.number("weight_decay")?.unwrap_or(default_decay),
-            spares_norms: is_trainers,
+            is_trainers,
             momentum: read.number("momentum")?.unwrap_or(0.0),
             max_grad_norm: read.number("max_grad_norm")?.filter(|&norm| norm > 0.0),
             loss,

@@ -6,6 +6,7 @@
 use ckpt_audit_compute::{Precision, Tensor};
 use ckpt_audit_sdk::Value;
 
+use crate::batch::Tokens;
 use crate::pytorch::figure;
 use crate::{Phase, Result};
 
@@ -47,6 +48,8 @@ pub struct Sketch {
 pub struct Sketches {
     /// Whether each position holds a token. Engines differ in what they leave in the padding.
     attended: Vec<bool>,
+    /// How many rows an encoder beside the decoder has. All of those count.
+    source_rows: Option<usize>,
     signs: Vec<u8>,
     /// In the order of the pass.
     pub all: Vec<Sketch>,
@@ -92,8 +95,9 @@ impl Sketch {
 }
 
 impl Sketches {
-    pub(crate) fn new(attended: &[bool]) -> Self {
-        Self { attended: attended.to_vec(), signs: signs(), ..Self::default() }
+    pub(crate) fn new(tokens: &Tokens) -> Self {
+        let source_rows = tokens.source.as_ref().map(|source| source.ids.len());
+        Self { attended: tokens.attended.clone(), source_rows, signs: signs(), ..Self::default() }
     }
 
     /// Takes a tensor with a row for each position, or the next piece of one. Of two outputs under one name the later
@@ -101,9 +105,10 @@ impl Sketches {
     pub(crate) fn add(&mut self, site: &str, what: &'static str, tensor: &Tensor) -> Result<()> {
         let (&[rows, width], is_weight) = (tensor.shape(), what == "weight gradient") else { return Ok(()) };
         let known = self.all.iter().rposition(|it| (it.site.as_str(), it.what, it.width) == (site, what, width));
-        let mut sketch = match known.map(|at| (at, self.all[at].rows < self.attended.len())) {
+        let is_whole = |rows| rows >= self.attended.len() || Some(rows) == self.source_rows;
+        let mut sketch = match known.map(|at| (at, !is_whole(self.all[at].rows))) {
             // A gradient comes in pieces from the last to the first.
-            _ if what == "gradient" && (known.is_some() || rows != self.attended.len()) => return Ok(()),
+            _ if what == "gradient" && (known.is_some() || !is_whole(rows)) => return Ok(()),
             Some((at, true)) if !is_weight => self.all.remove(at),
             found => {
                 found.into_iter().for_each(|(at, _)| drop(self.all.remove(at)));
@@ -111,7 +116,7 @@ impl Sketches {
             }
         };
         for (row, values) in (sketch.rows..).zip(tensor.to_vec()?.chunks(width.max(1))) {
-            if is_weight || self.attended.get(row) == Some(&true) {
+            if is_weight || self.source_rows.is_some() || self.attended.get(row) == Some(&true) {
                 let bucket = &mut sketch.buckets[row % BUCKETS];
                 for (&value, signs) in values.iter().zip(self.signs.iter().cycle()) {
                     let value = f64::from(value);

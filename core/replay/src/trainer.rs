@@ -7,8 +7,8 @@ use crate::judge::Level;
 use crate::losses::{self, Part, Scores};
 use crate::network::{Network, Pass};
 use crate::optimizers::Stepper;
-use crate::parameters::Kind;
-use crate::settings::LossScale;
+use crate::parameters::{Kind, began_without_adapter};
+use crate::settings::{LossScale, Settings};
 use crate::tape::Gradients;
 use crate::watch::{Tally, Watch, peaks};
 use crate::{Course, Fault, Number, Phase, Result, Scaler, Step};
@@ -68,10 +68,11 @@ impl<'a> Trainer<'a> {
             updates: 0,
             references: HashMap::new(),
         };
+        let settings = &Settings { is_adapter_off: began_without_adapter(network.parameters.list), ..settings.clone() };
         for step in (0..batches.order.period().min(steps)).filter(|_| settings.loss.has_reference()) {
             for batch in batches.of_step(step)? {
                 if !trainer.references.contains_key(&batch.rows) {
-                    let scores = trainer.score(&batch, false, "reference model")?.scores;
+                    let scores = trainer.score(Network { settings, ..network }, &batch, false, "reference model")?.scores;
                     trainer.references.insert(batch.rows, (scores, std::mem::take(&mut trainer.watch).fault));
                 }
             }
@@ -188,7 +189,7 @@ impl<'a> Trainer<'a> {
         task: &str,
     ) -> Result<(Part, Pass<'b>)> {
         let was_sound = self.watch.fault.is_none();
-        let pass = self.score(batch, for_backward, task)?;
+        let pass = self.score(self.network, batch, for_backward, task)?;
         if was_sound && self.watch.fault.is_some() {
             self.blame_module_weights()?;
         }
@@ -205,14 +206,14 @@ impl<'a> Trainer<'a> {
         Ok((part, pass))
     }
 
-    fn score<'b>(&mut self, batch: &'b Batch, for_backward: bool, task: &str) -> Result<Pass<'b>> {
+    fn score<'b>(&mut self, network: Network, batch: &'b Batch, for_backward: bool, task: &str) -> Result<Pass<'b>> {
         self.watch.rows.clone_from(&batch.rows);
         let tick = |done, total| (self.report)(task, done, total);
         let mismatched = match &batch.mismatched {
-            Some(tokens) => self.network.forward(tokens, false, &mut self.watch, &tick)?.scores.sums,
+            Some(tokens) => network.forward(tokens, false, &mut self.watch, &tick)?.scores.sums,
             None => Vec::new(),
         };
-        let mut pass = self.network.forward(&batch.tokens, for_backward, &mut self.watch, &tick)?;
+        let mut pass = network.forward(&batch.tokens, for_backward, &mut self.watch, &tick)?;
         pass.scores.mismatched = mismatched;
         Ok(pass)
     }

@@ -72,8 +72,11 @@ class Loss:
         made = [self.of_rows(rows) for rows in step]
         if not self._counts_the_step():
             return made, [it.as_pass(1 / len(made)) for it in made]
-        is_shifted = not getattr(self._inner.config, "is_encoder_decoder", False)
-        count = sum(int((it.tensors["labels"][:, is_shifted:] != IGNORED).sum()) for it in made)
+        # These take the count and do not use it, so a Trainer adds up their micro-batches' means.
+        if not self._is_shifted() and not self._options:
+            return made, [it.as_pass(1 if "framework" in self._settings else 1 / len(made)) for it in made]
+        labels = (it.tensors["labels"][..., self._is_shifted() :] for it in made)
+        count = sum(int((it != IGNORED).sum()) for it in labels)
         # TRL makes a step with no label 0, and Trainer 0/0.
         count = max(count, self._settings.get("framework") == "trl")
         return made, [it.as_pass(num_items_in_batch=torch.tensor(count, device=self._padding.device)) for it in made]
@@ -136,15 +139,14 @@ class Loss:
 
     def _counts_the_step(self) -> bool:
         """Whether the loss is divided by the labels of all micro-batches, as Trainer decides it."""
-        if self._name != "causal-lm" or self._settings["loss_reduction"] != "step" or "Classification" in self._kind:
+        if self._name != "causal-lm" or self._settings["loss_reduction"] != "step":
             return False
         takes_any = any(it.kind is it.VAR_KEYWORD for it in inspect.signature(self._inner.forward).parameters.values())
+        return bool(getattr(self._inner, "accepts_loss_kwargs", takes_any))
+
+    def _is_shifted(self) -> bool:
         is_seq2seq = getattr(self._inner.config, "is_encoder_decoder", False)
-        return (
-            bool(getattr(self._inner, "accepts_loss_kwargs", takes_any))
-            and not is_seq2seq
-            and "MaskedLM" not in self._kind
-        )
+        return not is_seq2seq and "Classification" not in self._kind and "MaskedLM" not in self._kind
 
     def _own(self, **tensors: Any) -> Tensor:
         if "use_cache" in inspect.signature(self._inner.forward).parameters:
@@ -153,12 +155,11 @@ class Loss:
         return returned if isinstance(returned, Tensor) else returned["loss"]
 
     def _smoothed(self, labels: Tensor, num_items_in_batch: Tensor | None = None, **tensors: Any) -> Tensor:
-        if is_seq2seq := getattr(self._inner.config, "is_encoder_decoder", False):
+        if getattr(self._inner.config, "is_encoder_decoder", False):
             tensors["decoder_input_ids"] = self._inner.prepare_decoder_input_ids_from_labels(labels=labels)
-        is_shifted = not is_seq2seq and "Classification" not in self._kind and "MaskedLM" not in self._kind
         smoother = transformers.trainer_pt_utils.LabelSmoother(self._options["label_smoothing_factor"])
         counted = {} if num_items_in_batch is None else {"num_items_in_batch": num_items_in_batch}
-        return smoother({"logits": self._model(**tensors)["logits"].float()}, labels, is_shifted, **counted)
+        return smoother({"logits": self._model(**tensors)["logits"].float()}, labels, self._is_shifted(), **counted)
 
     def _trainers(self, num_items_in_batch: Tensor | None = None, **tensors: Any) -> Tensor:
         return self._trainer.compute_loss(self._model, tensors, num_items_in_batch=num_items_in_batch)

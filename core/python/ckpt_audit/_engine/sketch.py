@@ -21,13 +21,14 @@ _ROWS_AT_ONCE = 1024
 def sketch_pass(bench: Bench, batch: MicroBatch, how: Message, is_new_adapter: bool) -> dict[str, list[float]]:
     sketches: dict[str, list[float]] = {}
     attended = batch.tensors["attention_mask"].reshape(-1).cpu() != 0
+    # An encoder and its decoder have rows of their own, and what pads them is defined.
+    is_seq2seq = getattr(getattr(bench.cast.subject.model, "config", None), "is_encoder_decoder", False)
 
     def take(site: str, what: str, tensor: Tensor | None) -> None:
         # Checkpointing runs a module twice.
-        if tensor is not None and tensor.ndim in (2, 3) and tensor.shape[:-1].numel() == len(attended):
-            sketches.setdefault(
-                f"{site} {what} {tensor.shape[-1]}", _sketch(tensor.detach().flatten(0, -2), attended, how)
-            )
+        if tensor is not None and tensor.ndim in (2, 3) and (is_seq2seq or tensor.shape[:-1].numel() == len(attended)):
+            sketch = _sketch(tensor.detach().flatten(0, -2), None if is_seq2seq else attended, how)
+            sketches.setdefault(f"{site} {what} {tensor.shape[-1]}", sketch)
 
     def look(site: str, is_linear: bool, _: nn.Module, args: tuple[Any, ...], returned: object) -> None:
         output = next((it for _, it in tensors_in(returned)), None)
@@ -40,7 +41,7 @@ def sketch_pass(bench: Bench, batch: MicroBatch, how: Message, is_new_adapter: b
         for name, module in bench.cast.subject.modules():
             is_adapted, is_part = hasattr(module, "base_layer"), ".base_layer" in name or ".lora_" in name
             # Under any other module's name, the native engine has a value from its inside.
-            is_layer = name[-1:].isdigit() and "encoder" not in name
+            is_layer = name[-1:].isdigit() and "encoder" not in name and not is_seq2seq
             if not is_part and (is_adapted or is_layer or not module._modules):
                 is_linear = is_adapted or "Linear" in type(module).__name__ or "Conv1D" in type(module).__name__
                 module.register_forward_hook(functools.partial(look, plain_name(name), is_linear))

@@ -101,9 +101,11 @@ pub fn part(settings: &Settings, batch: &Batch, step: &[Batch], policy: &Scores,
         policy.iter().zip(reference).map(|(own, other)| if loss.has_reference() { own - other } else { *own }).collect()
     };
     let ratios = minus(&policy.sums[..tokens.lines()], &reference.sums);
-    let by_step = loss == Loss::CausalLm && settings.reduces_by_step;
+    // Only a causal model's own loss uses the count of the step's labels that a Trainer hands to it.
+    let uses_count = loss == Loss::CausalLm || !settings.is_trainers || settings.objective.label_smoothing > 0.0;
+    let by_step = matches!(loss, Loss::CausalLm | Loss::Seq2Seq | Loss::Classes) && settings.reduces_by_step;
     let mean = match loss {
-        _ if by_step => {
+        _ if by_step && uses_count => {
             let labels: usize = step.iter().map(|batch| batch.tokens.supervised()).sum();
             // TRL counts at least 1, so that a step with no label has a loss of 0.
             labels::over_step(&policy.sums, labels.max(settings.is_trl.into()))
@@ -116,7 +118,7 @@ pub fn part(settings: &Settings, batch: &Batch, step: &[Batch], policy: &Scores,
             pairs::mean(loss, &settings.objective, beta, &pairs)
         }
     };
-    // A Trainer that counts the step's labels divides nothing more, and so adds up the routers' losses. TRL averages.
+    // A Trainer that counts the step's labels divides nothing more, and so adds up any means. TRL averages the router's.
     let (own, router_slope) = if by_step { (1.0, if settings.is_trl { share } else { 1.0 }) } else { (share, share) };
     Part { loss: mean.loss * own + policy.router * router_slope, router_slope, ..mean.steepened(own) }
 }

@@ -1,6 +1,6 @@
 //! The families that replay implements, and the tasks that each has a head for.
 
-use ckpt_audit_sdk::{Recipe, Value};
+use ckpt_audit_sdk::{Recipe, Source, Value};
 
 use super::config::{completed, unimplemented_option};
 use super::decoder::{self, Design, designs};
@@ -94,6 +94,11 @@ impl Family {
         let mut implied = Vec::new();
         let is_default = self.kernel == Kernel::EagerByDefault && recipe.value("attention").is_null();
         implied.extend((is_default || self.kernel == Kernel::AlwaysEager).then(|| ("attention", "eager".into())));
+
+        // These classes take no count of the step's labels from a Trainer.
+        if self.heads[0] == GENERATOR && recipe.get("loss_reduction").is_some_and(|it| it.source == Source::Framework) {
+            implied.push(("loss_reduction", "micro-batch".into()));
+        }
 
         let task = subject.adapter.as_ref().and_then(|adapter| adapter.config.get("task_type").as_str());
         let has_classes = rows.first().is_some_and(|row| row.target.is_some());

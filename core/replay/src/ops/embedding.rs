@@ -28,7 +28,7 @@ impl Forward<'_> {
         if let Some(scale) = scale {
             rows = self.scale(site, &rows, scale)?;
         }
-        if let Some(lora) = lora {
+        if let Some(lora) = lora.as_ref().filter(|_| !self.settings.is_adapter_off) {
             let a = self.parameter(lora.a.weight)?;
             let (a, columns) = (self.transposed(&lora.a.site, &a), ids.iter().map(|&id| id as usize));
             let places = ids.iter().map(|&id| (Some(id) != *padding).then_some(id as usize));

@@ -29,15 +29,14 @@ pub fn counting(end: usize, device: &Device) -> Result<Tensor> {
 
 impl<'a> Inputs<'a> {
     pub fn new(tokens: &'a Tokens, device: &Device) -> Result<Self> {
-        let table = |value: &dyn Fn(usize) -> usize| {
-            let values: Vec<_> = (0..tokens.ids.len()).map(|at| value(at) as f32).collect();
-            device.tensor(&values, &[tokens.lines(), tokens.length], Precision::F32)
-        };
-        let last = |at: usize| (at % tokens.length).max(tokens.prefixes[at / tokens.length].saturating_sub(1));
+        let last = |at: usize| (at % tokens.length).max(tokens.prefixes[at / tokens.length].saturating_sub(1)) as f32;
+        let (attended, first) = (tokens.attended.iter().map(|&it| it.into()), tokens.starts.iter().map(|&it| it as f32));
+        let values: Vec<_> = attended.chain(first).chain((0..tokens.ids.len()).map(last)).collect();
+        let tables = device.tensor(&values, &[3, tokens.lines(), tokens.length], Precision::F32)?;
         Ok(Self {
             tokens,
-            attended: table(&|at| tokens.attended[at].into())?,
-            bounds: [table(&|at| tokens.starts[at] as usize)?, table(&last)?],
+            attended: tables.get(0),
+            bounds: [tables.get(1), tables.get(2)],
             places: counting(tokens.length, device)?,
             source: tokens.source.as_ref().map(|source| Self::new(source, device).map(Box::new)).transpose()?,
             rotations: Default::default(),

@@ -218,7 +218,7 @@ impl<'a> Stepper<'a> {
     }
 
     fn group(&self, parameter: &Parameter, rate: f64) -> Group {
-        let spared = self.settings.spares_norms && parameter.kind == Kind::BiasOrNorm;
+        let spared = self.settings.is_trainers && parameter.kind == Kind::BiasOrNorm;
         Group {
             lr: rate * parameter.saved.rate_share.unwrap_or(1.0),
             decay: if parameter.saved.decays.unwrap_or(!spared) { self.settings.weight_decay } else { 0.0 },
