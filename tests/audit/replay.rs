@@ -140,3 +140,50 @@ fn a_float16_lora_in_a_larger_model_is_replayed_without_the_modules_around_it() 
     assert!(note.as_str().unwrap().contains("llama_proj.weight"), "{note}");
     assert_eq!(verdicts(&report).last(), Some(&"confirmed"));
 }
+
+#[test]
+fn a_run_that_diverges_fails_and_is_told_the_highest_rate_that_held() {
+    let ran = run("@tiny-llama --data @train.jsonl --set lr=5 --steps 2");
+    assert_eq!(ran.code, 1);
+    ran.says("The run diverges: on the first step's rows, the loss goes from").says("The highest that held is");
+    let ran = run("@tiny-llama --data @train.jsonl --fix lr=1000");
+    assert_eq!(ran.says("diverges").spares("Confirmed").code, 1);
+}
+
+#[test]
+fn a_warm_up_that_training_has_is_followed_before_a_run_is_said_to_diverge() {
+    let scratch = Scratch::new();
+    scratch.write("a.sh", "python train.py --learning_rate 5 --per_device_train_batch_size 2 --warmup_steps 100");
+    let baseline = &scratch.json("replay @tiny-llama --data @train.jsonl --config a.sh").report()["baseline"];
+    assert_eq!((baseline["steps"].as_array().unwrap().len(), baseline["steps"][10]["lr"].as_f64()), (11, Some(5.0)));
+}
+
+#[test]
+fn all_rows_are_ranked_and_nothing_is_updated() {
+    let report = Scratch::new().json("replay @tiny-llama --data @train.jsonl --rows all").report();
+    let rows = report["each_row"].as_array().unwrap();
+    assert_eq!(Some(rows.len() as u64), report["total_rows"].as_u64());
+    let alone = Scratch::new().json("replay @tiny-llama --data @train.jsonl --rows 8").report();
+    assert_eq!(rows[7]["loss"], alone["baseline"]["steps"][0]["loss"]);
+
+    let highest = rows.iter().max_by(|a, b| a["loss"].as_f64().partial_cmp(&b["loss"].as_f64()).unwrap()).unwrap();
+    let ran = run("@tiny-llama --data @train.jsonl --rows all");
+    let leading = ran.stdout.lines().skip_while(|line| !line.starts_with("highest loss")).nth(1).unwrap();
+    assert!(leading.starts_with(&format!("row {} ", highest["row"])), "{leading}");
+    run("@tiny-llama --data @train.jsonl --rows all --steps 2").fails("--rows all takes no step");
+}
+
+#[test]
+fn text_rows_reach_an_encoder_as_its_tokenizer_makes_them() {
+    let ids = |config: (&str, serde_json::Value), row: &str| {
+        let scratch = Scratch::new();
+        scratch.copy("tiny-llama", "model").edit_json("model/config.json", config.0, config.1).write("rows.jsonl", row);
+        let report = scratch.json("inspect model --data rows.jsonl --row 1").report();
+        report["sequences"][0]["tokens"].as_array().unwrap().len()
+    };
+    let (causal, row) = (("is_encoder_decoder", false.into()), r#"{"text": "the door is red", "label": 1}"#);
+    let classifier = ("architectures", serde_json::json!(["LlamaForSequenceClassification"]));
+    assert_eq!(ids(classifier, row) + 1, ids(causal, row));
+    let (row, prompt) = (r#"{"prompt": "the door is red", "completion": " red"}"#, r#"{"text": "the door is red"}"#);
+    assert_eq!(ids(("is_encoder_decoder", true.into()), row) + 1, ids(("is_encoder_decoder", false.into()), prompt));
+}

@@ -43,6 +43,7 @@ mod watch;
 
 pub use error::{Error, Result};
 pub use formulas::library;
+pub use judge::{WARMUP, put_best_last};
 pub use native::Replay;
 pub use optimizers::RMSPROP_ALPHA;
 pub use places::Places;

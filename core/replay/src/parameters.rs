@@ -68,7 +68,8 @@ impl Parameter {
 /// Whether a save is from the middle of a run in which only adapters have moved, so that the model without them is the
 /// one that the run began with.
 pub fn began_without_adapter(list: &[Parameter]) -> bool {
-    let is_kept = |it: &Parameter| if it.trains { it.name.contains(".lora_") } else { !matches!(it.start, Start::Residual(..)) };
+    let is_kept =
+        |it: &Parameter| if it.trains { it.name.contains(".lora_") } else { !matches!(it.start, Start::Residual(..)) };
     list.iter().any(|parameter| parameter.saved.step > 0) && list.iter().all(is_kept)
 }
 

@@ -359,7 +359,7 @@ pub struct Agreement {
 /// The fixes that were tried for a failed run.
 #[derive(Clone, Debug, Default)]
 pub struct Search {
-    /// In the order tried. The first that is confirmed is the one to use.
+    /// In the order tried, but with the one to use last.
     pub fixes: Vec<Fix>,
     /// Changes that could not be run, each with the reason.
     pub untried: Vec<(Assignments, String)>,

@@ -134,7 +134,7 @@ impl Replay<'_> {
             }
         }
 
-        let trend = trend.filter(|_| trainer.watch.fault.is_none());
+        let trend = trend.filter(|_| trainer.watch.fault.is_none() && settings.is_rate_given);
         let run = Run {
             steps: all_steps.iter().take(asked).cloned().collect(),
             loss_after,

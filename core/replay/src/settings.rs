@@ -42,7 +42,8 @@ pub enum Order {
     Balanced,
 }
 
-const LIKE_TRAINER: [&str; 7] = ["transformers", "trl", "axolotl", "llama-factory", "openrlhf", "ms-swift", "videochat2"];
+const LIKE_TRAINER: [&str; 7] =
+    ["transformers", "trl", "axolotl", "llama-factory", "openrlhf", "ms-swift", "videochat2"];
 const OPTIMIZERS: &[(&str, Optimizer)] = &[
     ("adamw", Optimizer::AdamW),
     ("adam", Optimizer::Adam),
@@ -59,6 +60,8 @@ const REDUCTIONS: &[(&str, bool)] = &[("micro-batch", false), ("step", true)];
 pub struct Settings {
     /// `None` keeps each tensor as stored.
     pub dtype: Option<Precision>,
+    /// Whether a call of `.half()` gives it that, which unlike loading spares no layer.
+    pub is_halved: bool,
     pub trainable_dtype: Option<Precision>,
     pub autocast: Option<Precision>,
     pub loss_scale: LossScale,
@@ -78,6 +81,8 @@ pub struct Settings {
     pub amsgrad: bool,
     pub nesterov: bool,
     pub lr: f64,
+    /// A loss that runs away at a rate which nobody gave says nothing of their run.
+    pub is_rate_given: bool,
     /// The steps over which the rate rises, which come on top of those asked for.
     pub warmup: usize,
     pub eps: f64,
@@ -124,6 +129,7 @@ impl Settings {
         let is_trainers = LIKE_TRAINER.iter().any(|name| recipe.is("framework", name));
         let settings = Self {
             dtype: read.precision("dtype")?,
+            is_halved: recipe.get("dtype").is_some_and(|it| it.spelling.contains("half")),
             trainable_dtype: read.precision("trainable_dtype")?,
             autocast: read.precision("autocast")?.filter(|&precision| precision != Precision::F32),
             loss_scale: read.loss_scale()?,
@@ -142,6 +148,7 @@ impl Settings {
                 Optimizer::RmsProp => 1e-2,
                 _ => 1e-3,
             }),
+            is_rate_given: !recipe.value("lr").is_null(),
             warmup: read.count("warmup")?.unwrap_or(0),
             eps: read.number("eps")?.unwrap_or(1e-8),
             betas: read

@@ -72,7 +72,8 @@ impl<'a> Trainer<'a> {
         for step in (0..batches.order.period().min(steps)).filter(|_| settings.loss.has_reference()) {
             for batch in batches.of_step(step)? {
                 if !trainer.references.contains_key(&batch.rows) {
-                    let scores = trainer.score(Network { settings, ..network }, &batch, false, "reference model")?.scores;
+                    let scores =
+                        trainer.score(Network { settings, ..network }, &batch, false, "reference model")?.scores;
                     trainer.references.insert(batch.rows, (scores, std::mem::take(&mut trainer.watch).fault));
                 }
             }

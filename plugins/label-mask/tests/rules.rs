@@ -263,3 +263,30 @@ fn a_column_that_the_recipe_names_must_be_there() {
     let case = Case::new([row]).set("prompt_column", "question").set("label_column", "vote");
     case.finds("error bad-fields", "no column fits label_column = vote");
 }
+
+#[test]
+fn a_class_counts_from_0_and_is_no_token() {
+    let classifier = |labels: &[i64], class: &str| {
+        let names = Value::map(["0", "1", "2"].map(|id| (id, id.into())));
+        Case::new(labels.iter().map(|&label| row(&IDS, &IDS).field("label", label)))
+            .config([("architectures", vec![class].into()), ("id2label", names)])
+    };
+    classifier(&[0, 2, X], "BertForSequenceClassification").is_quiet();
+    classifier(&[1, 2, 3], "BertForSequenceClassification")
+        .finds("error out-of-range", "include 3, but config.json's id2label has only classes 0 to 2");
+    classifier(&[0, -1], "BertForSequenceClassification").finds("error out-of-range", "include -1");
+    classifier(&[1, 2, 3], "LlamaForCausalLM").is_quiet();
+}
+
+#[test]
+fn a_decoders_own_labels_end_with_the_end_token_and_have_no_padding() {
+    let seq2seq = |labels: &[i64]| {
+        let rows =
+            [row(&IDS, labels).field("labels", Value::Null), row(&IDS[1..], &labels[1..]).field("labels", Value::Null)];
+        Case::new(rows).config([("is_encoder_decoder", true.into())]).pad(0)
+    };
+    seq2seq(&[6, 7, 2, X, X, X, X]).is_quiet();
+    seq2seq(&[6, 2]).is_quiet();
+    seq2seq(&[6, 7, 2, 0, 0, 0, 0]).finds("warning padding-supervised", "padding is supervised");
+    seq2seq(&[6, 7, X]).finds("warning eos-never-supervised", "no row has it");
+}

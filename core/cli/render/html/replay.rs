@@ -25,7 +25,7 @@ pub fn verdict(replayed: &Replayed) -> (&'static str, &'static str) {
 }
 
 pub fn headlines(replayed: &Replayed) -> Vec<String> {
-    let confirmed = replayed.fixes.iter().find(|fix| fix.verdict == Verdict::Confirmed);
+    let confirmed = replayed.fixes.iter().rfind(|fix| fix.verdict == Verdict::Confirmed);
     breaks(replayed).into_iter().chain(confirmed.map(|fix| format!("Use {}.", fix.change))).collect()
 }
 

@@ -68,7 +68,7 @@ fn trained_conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
         let rows = format!("{} of {}", grouped(run.rows.len() as u64), count(replayed.total_rows, "row"));
         format!("{} on {rows}, on {}", count(run.steps.len(), "step"), run.device.to_uppercase())
     };
-    let confirmed = replayed.fixes.iter().find(|fix| fix.verdict == Verdict::Confirmed);
+    let confirmed = replayed.fixes.iter().rfind(|fix| fix.verdict == Verdict::Confirmed);
     let mut lines = Vec::new();
     if run.is_sound() {
         lines.push(format!("The run stayed finite for {}.", extent(run)));
@@ -95,7 +95,7 @@ fn live_conclusion(replayed: &Replayed, captured: &CapturedStep, run: &Run) -> V
         true => "on the whole step, in the training process",
         false => "on the forward pass, by the model's output, in the process that ran it",
     };
-    match replayed.fixes.iter().find(|fix| fix.verdict == Verdict::Confirmed) {
+    match replayed.fixes.iter().rfind(|fix| fix.verdict == Verdict::Confirmed) {
         Some(fix @ Fix { how_to_apply, .. }) => {
             let lead = format!("Confirmed {extent}.{}", if how_to_apply.is_empty() { "" } else { " In your trainer:" });
             highest_rate(fix)
@@ -121,7 +121,7 @@ fn captured_conclusion(replayed: &Replayed, captured: &CapturedStep, run: &Run, 
         return vec![why.to_owned(), format!("Next, {advice}.")];
     }
     let mut lines = vec![format!("Only the optimizer phase was replayed, from the recorded gradients, on {device}.")];
-    match replayed.fixes.iter().find(|fix| fix.verdict == Verdict::Confirmed) {
+    match replayed.fixes.iter().rfind(|fix| fix.verdict == Verdict::Confirmed) {
         Some(Fix { how_to_apply, .. }) => {
             let lead = if how_to_apply.is_empty() { "" } else { " In your trainer:" };
             lines.push(format!("The fix is confirmed for that phase.{lead}"));

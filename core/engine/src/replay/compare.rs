@@ -3,6 +3,7 @@
 use ckpt_audit_replay::pytorch::{Data, InPyTorch, Request};
 use ckpt_audit_replay::sketch::{self, Sketches};
 use ckpt_audit_replay::{Number, Phase, Run};
+use ckpt_audit_sdk::Recipe;
 use serde::Serialize;
 use serde_json::json;
 
@@ -36,14 +37,18 @@ pub struct Parted {
 }
 
 impl Task<'_> {
-    pub(super) fn compare(&self, files: &Files, native: &Run, sketches: &Sketches) -> Result<Comparison, String> {
+    pub(super) fn compare(
+        &self,
+        (files, recipe): (&Files, &Recipe),
+        native: &Run,
+        sketches: &Sketches,
+    ) -> Result<Comparison, String> {
         let mut session = Session::open(self, files)?;
         let how = json!({"signs": sketch::signs(), "buckets": sketch::BUCKETS, "projections": sketch::PROJECTIONS});
         let mut runner = |request: Request| session.run(request, &how);
         let data = Data { rows: files.rows[0], course: &files.resumed.course, steps: self.options.steps };
         let explain = |error| self.explain(files.model, self.data.unwrap_or(&self.subject.label), error);
-        let (mut pytorch, answer) =
-            InPyTorch::from_files(&self.subject.tables.recipe, data, &mut runner).baseline().map_err(explain)?;
+        let (mut pytorch, answer) = InPyTorch::from_files(recipe, data, &mut runner).baseline().map_err(explain)?;
         explain_fault(&mut pytorch, &answer);
 
         let parting = sketches.against(answer.get("sketches"));

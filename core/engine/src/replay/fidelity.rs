@@ -1,7 +1,7 @@
 //! Holds a run's configs against what replay computes: refuses what it would get wrong, and keeps what it leaves out.
 
 use ckpt_audit_recipe::Given;
-use ckpt_audit_replay::{Assignments, Caveats};
+use ckpt_audit_replay::{Assignments, Caveats, Run, WARMUP};
 use ckpt_audit_sdk::text::list;
 use ckpt_audit_sdk::{Recipe, Setting, Source};
 
@@ -44,6 +44,16 @@ pub fn of_configs(given: &Given, subject: &Subject) -> Result<(Caveats, Vec<Sett
     let mut left_out = names(&inventory.left_out);
     left_out.extend(given.is_partly_read().then(|| "the settings that were not read".to_owned()));
     Ok((Caveats { assumed: Vec::new(), left_out, unknown_keys: names(&inventory.unknown) }, inventory.unimplemented))
+}
+
+pub const WARMED: &str =
+    "it diverges when it starts at the peak rate; training warms up, so replay does too, though briefly";
+
+/// The recipe with a warm-up, if the baseline diverges without the one that training has.
+pub fn with_warmup(recipe: &Recipe, baseline: &Run, caveats: &Caveats) -> Option<Recipe> {
+    let is_left_out = recipe.get("warmup").is_none() && caveats.left_out.iter().any(|key| key.contains("warmup"));
+    (is_left_out && baseline.divergence.is_some())
+        .then(|| Assignments::from_iter([("warmup", WARMUP.into())]).applied_to(recipe))
 }
 
 /// The dtypes that a run took and that nothing says training does, as `dtype=float32`.

@@ -315,9 +315,17 @@ impl Task<'_> {
             replayed.each_row = Some(each_row);
             return Ok(());
         }
-        let baseline = self.take_baseline(replay.baseline().map_err(explain)?, &files, replayed);
+        let mut baseline = replay.baseline().map_err(explain)?;
+        let warmed = fidelity::with_warmup(recipe, &baseline, &replayed.caveats);
+        let replay = Replay { recipe: warmed.as_ref().unwrap_or(recipe), ..replay };
+        if warmed.is_some() {
+            baseline = replay.baseline().map_err(explain)?;
+            baseline.notes.push(fidelity::WARMED.to_owned());
+        }
+        let baseline = self.take_baseline(baseline, &files, replayed);
         if options.engine == Engine::Both {
-            replayed.comparison = Some(self.compare(&files, &baseline, &replay.sketch().map_err(explain)?)?);
+            replayed.comparison =
+                Some(self.compare((&files, replay.recipe), &baseline, &replay.sketch().map_err(explain)?)?);
         }
         if change.0.is_empty() {
             replayed.take(replay.search(&baseline, &suggested).map_err(explain)?);

@@ -173,7 +173,13 @@ impl Task<'_> {
             Data { rows: files.rows[0], course: &files.resumed.course, steps },
             &mut runner,
         );
-        let (mut baseline, answer) = job.baseline().map_err(explain)?;
+        let (mut baseline, mut answer) = job.baseline().map_err(explain)?;
+        let warmed = fidelity::with_warmup(&self.subject.tables.recipe, &baseline, &replayed.caveats);
+        if let Some(recipe) = &warmed {
+            job.use_recipe(recipe);
+            (baseline, answer) = job.baseline().map_err(explain)?;
+            baseline.notes.push(fidelity::WARMED.to_owned());
+        }
         replayed.advice = explain_fault(&mut baseline, &answer);
         replayed.engine = Some(Engine::Torch);
         let because =

@@ -3,7 +3,7 @@
 
 use ckpt_audit_replay::pytorch::{InPyTorch, Request};
 use ckpt_audit_replay::recorded::is_replayed;
-use ckpt_audit_replay::{Assignments, Error, Phase};
+use ckpt_audit_replay::{Assignments, Error, Phase, put_best_last};
 use ckpt_audit_sdk::{Recipe, Source, Value};
 use serde::Serialize;
 
@@ -85,7 +85,9 @@ impl Task<'_> {
 
         let asked = self.change();
         let tried = manifest.get("trials").items().iter().map(|it| Assignments(it.get("change").entries().to_vec()));
-        for change in if asked.0.is_empty() { tried.filter(|it| !it.0.is_empty()).collect() } else { vec![asked] } {
+        for change in
+            if asked.0.is_empty() { tried.filter(|it| !it.0.is_empty()).collect() } else { vec![asked.clone()] }
+        {
             match job.judge(&run, change.clone()) {
                 Ok(mut fix) => {
                     // The judge counts steps from this one, which the report calls by its number in the run.
@@ -97,6 +99,9 @@ impl Task<'_> {
                 }
                 Err(why) => replayed.untried.push(Untried { change, reason: why.to_string() }),
             }
+        }
+        if asked.0.is_empty() {
+            put_best_last(&mut replayed.fixes);
         }
         (replayed.baseline, replayed.captured) = (Some(run), Some(captured));
         Ok(())

@@ -8,6 +8,7 @@ mod verdict;
 
 use ckpt_audit_compute::Precision;
 pub use divergence::{Level, Trend};
+pub use rates::{WARMUP, put_best_last};
 pub use search::{Candidates, change, for_loss, for_precision, search};
 pub use update::{Group, Sums, Update};
 pub use verdict::judge;

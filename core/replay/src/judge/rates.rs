@@ -2,12 +2,13 @@
 
 use super::Job;
 use super::search::Searcher;
-use crate::{Assignments, Result, Verdict};
+use crate::{Assignments, Fix, Result, Verdict};
 
 /// No model is fine-tuned at more, so the search skips what lies above.
 const HIGHEST_RATE: f64 = 0.1;
 const LOWEST_RATE: f64 = 1e-8;
-const WARMUP: usize = 10;
+/// The steps of a warm-up that replay chooses.
+pub const WARMUP: usize = 10;
 
 /// The powers of 10 and three times each, from the highest that is at most half of `rate`.
 fn rates_below(rate: f64) -> Vec<f64> {
@@ -19,34 +20,46 @@ fn with(change: &Assignments, key: &str, value: impl Into<ckpt_audit_sdk::Value>
     change.0.iter().filter(|(known, _)| known != key).cloned().chain([(key.to_owned(), value.into())]).collect()
 }
 
+/// A rate at which the loss rises, though not far, is no advice.
+fn held(fix: &Fix) -> bool {
+    fix.verdict == Verdict::Confirmed && !fix.run.has_risen
+}
+
+/// Puts the fix to use at the end of a search's: the highest rate that held, or else the first that was confirmed. Other
+/// rates that were confirmed are left out.
+pub fn put_best_last(fixes: &mut Vec<Fix>) {
+    let rate = |fix: &Fix| fix.change.get("lr").as_f64().filter(|_| fix.verdict == Verdict::Confirmed);
+    let worth = |fix: &Fix| rate(fix).map(|rate| (held(fix), if held(fix) { rate } else { -rate }));
+    let rated = (0..fixes.len()).filter_map(|at| Some((worth(&fixes[at])?, at)));
+    let highest = rated.max_by(|a, b| a.0.0.cmp(&b.0.0).then(a.0.1.total_cmp(&b.0.1))).map(|(_, at)| at);
+    if let Some(at) = highest.or(fixes.iter().position(|fix| fix.verdict == Verdict::Confirmed)) {
+        let best = Fix { is_highest_rate: highest.is_some(), ..fixes.remove(at) };
+        fixes.retain(|fix| rate(fix).is_none());
+        fixes.push(best);
+    }
+}
+
 impl<J: Job> Searcher<'_, J> {
-    /// Adds to `change`, under which the run diverges or breaks after an update. Says whether a rate held.
+    /// Adds to `change`, under which the run diverges or breaks after an update. Says whether a rate is confirmed.
     pub(super) fn lower_the_rate(&mut self, change: &Assignments) -> Result<bool> {
         let rates = rates_below(J::setup(&self.job.plan(change)?).settings.lr);
-        let (mut tried, mut has_held) = (Vec::new(), false);
+        let mut is_cured = false;
         // It goes down by tens, and then back up to the one that it passed.
         for at in (0..rates.len()).step_by(2) {
             let Some(fix) = self.measure(with(change, "lr", rates[at]))? else { break };
             let fault = fix.run.first_non_finite.as_ref();
             let is_otherwise_bad = fix.verdict == Verdict::Drifts || fault.is_some_and(|fault| fault.step == 0);
-            has_held = fix.verdict == Verdict::Confirmed && !fix.run.has_risen;
-            let higher = rates[..at].last().filter(|_| has_held).map(|&rate| self.measure(with(change, "lr", rate)));
-            tried.extend(higher.transpose()?.flatten().into_iter().chain([fix]));
+            let (is_confirmed, has_held) = (fix.verdict == Verdict::Confirmed, held(&fix));
+            self.search.fixes.push(fix);
+            if let Some(&passed) = rates[..at].last().filter(|_| has_held) {
+                self.try_change(with(change, "lr", passed))?;
+            }
+            is_cured |= is_confirmed;
             if has_held || is_otherwise_bad {
                 break;
             }
         }
-        // A rate at which the loss rises, though not far, is no advice. One rate that held is enough.
-        let is_confirmed = |fix: &crate::Fix| fix.verdict == Verdict::Confirmed;
-        let best = tried
-            .iter()
-            .position(|fix| is_confirmed(fix) && !fix.run.has_risen)
-            .or(tried.iter().rposition(is_confirmed));
-        for (at, mut fix) in tried.into_iter().enumerate() {
-            fix.is_highest_rate = Some(at) == best;
-            self.search.fixes.extend((fix.is_highest_rate || !is_confirmed(&fix)).then_some(fix));
-        }
-        Ok(has_held || best.is_some())
+        Ok(is_cured)
     }
 
     /// The ways to keep the rate.

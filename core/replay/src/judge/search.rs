@@ -3,6 +3,7 @@
 use ckpt_audit_compute::Precision::{F16, F32};
 use ckpt_audit_sdk::Value;
 
+use super::rates::put_best_last;
 use super::verdict::try_fix;
 use super::{Job, Setup};
 use crate::losses::Loss;
@@ -28,11 +29,18 @@ pub fn search<J: Job>(job: &mut J, run: &Run, suggested: &[Assignments]) -> Resu
     if run.is_sound() {
         return Ok(Search::default());
     }
-    let (baseline, unchanged) = (&job.plan(&Assignments::default())?, &Assignments::default());
+    let baseline = &job.plan(&Assignments::default())?;
     let mut searcher = Searcher { job, search: Search::default(), baseline, run };
+    try_all(&mut searcher, suggested)?;
+    put_best_last(&mut searcher.search.fixes);
+    Ok(searcher.search)
+}
+
+fn try_all<J: Job>(searcher: &mut Searcher<J>, suggested: &[Assignments]) -> Result<()> {
+    let (&mut Searcher { baseline, run, .. }, unchanged) = (&mut *searcher, &Assignments::default());
     let Some(fault) = &run.first_non_finite else {
         searcher.lower_the_rate(unchanged)?;
-        return searcher.steady(unchanged).map(|()| searcher.search);
+        return searcher.steady(unchanged);
     };
     let Candidates { by_memory, last } = searcher.job.candidates(J::setup(baseline), fault);
     let mut verdict = None;
@@ -41,9 +49,10 @@ pub fn search<J: Job>(job: &mut J, run: &Run, suggested: &[Assignments]) -> Resu
         if verdict == Some(Verdict::Diverges) {
             // If an update led to the fault, the rate may be all that is wrong.
             let is_enough = fault.step > 0 && searcher.lower_the_rate(unchanged)?;
-            let is_cured = is_enough || searcher.lower_the_rate(&change)?;
+            if !is_enough {
+                searcher.lower_the_rate(&change)?;
+            }
             searcher.steady(if is_enough { unchanged } else { &change })?;
-            verdict = verdict.filter(|_| !is_cured).or(Some(Verdict::Confirmed));
         }
         if matches!(verdict, Some(Verdict::Confirmed | Verdict::Diverges)) {
             break;
@@ -56,7 +65,7 @@ pub fn search<J: Job>(job: &mut J, run: &Run, suggested: &[Assignments]) -> Resu
     if is_open && !is_dropped && fault.step > 0 && fault.phase != Phase::Loss {
         searcher.lower_the_rate(unchanged)?;
     }
-    Ok(searcher.search)
+    Ok(())
 }
 
 impl<J: Job> Searcher<'_, J> {

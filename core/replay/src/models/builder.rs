@@ -25,6 +25,7 @@ pub struct Builder<'a> {
     pub(super) parameters: Vec<Parameter>,
     /// The modules that the files lack, and that start at random.
     new_modules: Vec<String>,
+    keeps_float32: bool,
 }
 
 impl<'a> Builder<'a> {
@@ -56,6 +57,7 @@ impl<'a> Builder<'a> {
             adapter,
             parameters: Vec::new(),
             new_modules: Vec::new(),
+            keeps_float32: false,
         })
     }
 
@@ -112,8 +114,8 @@ impl<'a> Builder<'a> {
     pub fn never_float16(&mut self, site: &str, inputs: usize, outputs: usize) -> Result<Linear> {
         let weight = self.parameter(&format!("{site}.weight"), &[outputs, inputs], Kind::Matrix)?;
         let own = &mut self.parameters[weight];
-        if own.precision == Precision::F16 {
-            own.precision = Precision::F32;
+        if own.precision == Precision::F16 && !self.settings.is_halved {
+            (own.precision, self.keeps_float32) = (Precision::F32, true);
         }
         self.adapt(Matrix { site: site.to_owned(), weight, bias: None, transposed: false }, inputs, outputs)
     }
@@ -214,6 +216,12 @@ impl<'a> Builder<'a> {
         if !self.new_modules.is_empty() {
             let modules = text::list(&self.new_modules, usize::MAX);
             notes.push(format!("the files have no {modules}, so that starts at random, as it would in training"));
+        }
+        if self.keeps_float32 {
+            notes.push(
+                "each wo stays float32, as from_pretrained keeps it; autocast=float16 shows what it does in float16"
+                    .into(),
+            );
         }
         notes.extend(quantized::notes(&self.parameters));
         if self.parameters.iter().any(|parameter| parameter.quantization.is_some()) {

@@ -30,7 +30,8 @@ pub fn counting(end: usize, device: &Device) -> Result<Tensor> {
 impl<'a> Inputs<'a> {
     pub fn new(tokens: &'a Tokens, device: &Device) -> Result<Self> {
         let last = |at: usize| (at % tokens.length).max(tokens.prefixes[at / tokens.length].saturating_sub(1)) as f32;
-        let (attended, first) = (tokens.attended.iter().map(|&it| it.into()), tokens.starts.iter().map(|&it| it as f32));
+        let (attended, first) =
+            (tokens.attended.iter().map(|&it| it.into()), tokens.starts.iter().map(|&it| it as f32));
         let values: Vec<_> = attended.chain(first).chain((0..tokens.ids.len()).map(last)).collect();
         let tables = device.tensor(&values, &[3, tokens.lines(), tokens.length], Precision::F32)?;
         Ok(Self {

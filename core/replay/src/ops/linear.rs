@@ -37,7 +37,9 @@ impl Forward<'_> {
         if self.parameters.list[base.weight].quantization.is_some_and(|kind| kind.bits() == 4) {
             output = self.cast(&base.site, &output, x.slot.precision)?;
         }
-        let Some(lora @ Lora { a, b, scale, .. }) = lora.as_ref().filter(|_| !self.settings.is_adapter_off) else { return Ok(output) };
+        let Some(lora @ Lora { a, b, scale, .. }) = lora.as_ref().filter(|_| !self.settings.is_adapter_off) else {
+            return Ok(output);
+        };
         let x = self.cast(&a.site, x, self.precision_of(a.weight))?;
         let low_rank = self.project(a, &x)?;
         let delta = self.project(b, &low_rank)?;

@@ -118,6 +118,11 @@ impl<'a> InPyTorch<'a> {
         Ok((self.outcome(&self.plan(&Assignments::default())?, &answer).run, answer))
     }
 
+    /// For the runs from now on, the baseline included.
+    pub fn use_recipe(&mut self, recipe: &'a Recipe) {
+        self.recipe = recipe;
+    }
+
     /// For a change that makes other tokens of the data.
     pub fn use_rows(&mut self, rows: &'a [Row]) {
         self.data = self.data.map(|data| Data { rows, ..data });
@@ -174,6 +179,7 @@ impl<'a> InPyTorch<'a> {
             settings: plan.setup.in_effect.clone(),
             tensors: trainable_tensors.saturating_add(self.size("frozen_tensors") as usize),
             trainable_tensors,
+            divergence: outcome.run.divergence.filter(|_| plan.setup.settings.is_rate_given),
             training_bytes: plan.setup.training_bytes,
             ..outcome.run
         };

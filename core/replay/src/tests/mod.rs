@@ -1,7 +1,9 @@
 //! Whole steps, against what PyTorch did (`fixtures/record.py`) and on faults planted in the same tiny models.
 
+mod course;
 mod devices;
 mod diagnosis;
+mod families;
 mod fixture;
 mod pytorch;
 mod refusals;

@@ -2,7 +2,7 @@
 
 use super::diagnosis::{overflowing_mlp, overflowing_scores, with_empty_row};
 use super::fixture::{Fixture, assignments};
-use crate::Verdict::{Confirmed, Drifts, Fails};
+use crate::Verdict::{Confirmed, Diverges, Drifts, Fails};
 
 fn half_adam() -> Fixture {
     let mut fixture = Fixture::open("llama").set(r#""dtype": "float16", "eps": 1e-8, "lr": 3e-5"#);
@@ -65,6 +65,62 @@ fn the_search_goes_from_cheap_to_dear_and_stops_when_confirmed() {
     assert_eq!(tried, ["dtype=bfloat16: drifts", "eps=1e-6: drifts", "dtype=float32 autocast=bfloat16: confirmed"]);
     assert_eq!(search.fixes[2].run.training_bytes, 2 * search.fixes[0].run.training_bytes);
     assert_eq!(search.untried[0].0.to_string(), "supervise=all");
+}
+
+#[test]
+fn a_faithful_update_under_which_the_loss_runs_away_diverges() {
+    for name in ["llama", "lora", "bert", "t5", "uie", "dpo", "kto", "orpo"] {
+        for steps in [1, 3] {
+            let mut fixture = Fixture::open(name).set(r#""lr": 1e-3"#);
+            fixture.steps = steps;
+            assert!(fixture.baseline().unwrap().is_sound(), "{name}");
+            assert_eq!(fixture.fix(r#""lr": 30"#).verdict, Diverges, "{name}, {steps} steps");
+        }
+    }
+}
+
+#[test]
+fn a_harder_row_or_a_rate_that_nobody_gave_is_no_divergence() {
+    let mut fixture = Fixture::open("llama").set(r#""batch_size": 1, "lr": 1e-4"#).alter("lm_head.weight", 30.0, 0.0);
+    fixture.rows.iter_mut().for_each(|row| row.sequences[0].labels.iter_mut().rev().skip(1).for_each(|it| *it = -100));
+    let losses: Vec<_> = fixture.replay().survey().unwrap().1.iter().map(|row| row.loss.0).collect();
+    fixture.rows.sort_by(|a, b| losses[a.number as usize - 1].total_cmp(&losses[b.number as usize - 1]));
+    fixture.steps = 4;
+    let run = fixture.baseline().unwrap();
+    assert!(run.loss_after.0 > 1.5 * run.steps[0].loss.0 && run.divergence.is_none(), "{losses:?}");
+
+    let mut fixture = Fixture::open("llama").set(r#""optimizer": "sgd""#).alter("model.norm.weight", 1e3, 0.0);
+    fixture = fixture.alter("lm_head.weight", 1e-3, 0.0).set(r#""lr": 1e-3"#);
+    assert!(fixture.baseline().unwrap().divergence.is_some());
+    assert!(fixture.set(r#""lr": null"#).baseline().unwrap().divergence.is_none());
+}
+
+#[test]
+fn the_search_ends_with_the_highest_rate_that_held() {
+    let fixture = Fixture::open("llama").set(r#""lr": 50"#).alter("model.norm.weight", 30.0, 0.0).alter(
+        "lm_head.weight",
+        0.01,
+        0.0,
+    );
+    let fixes = fixture.search(&[]).fixes;
+    let (best, others) = fixes.split_last().unwrap();
+    let rate = best.change.get("lr").as_f64().unwrap();
+    assert!(best.verdict == Confirmed && best.is_highest_rate && best.run.loss_after.0 < best.run.steps[0].loss.0);
+    assert!(fixture.fix(&format!(r#""lr": {}"#, 3.4 * rate)).run.has_risen);
+    for key in ["lr", "warmup", "max_grad_norm"] {
+        assert!(others.iter().any(|fix| fix.verdict == Diverges && !fix.change.get(key).is_null()), "{key}");
+    }
+}
+
+#[test]
+fn a_nan_that_a_high_rate_leads_to_is_not_cured_by_a_wider_dtype() {
+    let mut fixture = Fixture::open("lora").set(r#""autocast": "float16", "lr": 30"#);
+    fixture.steps = 4;
+    assert!(fixture.fault().step > 0);
+    let fixes = fixture.search(&[]).fixes;
+    assert!(fixes.iter().any(|fix| fix.verdict == Diverges && fix.change.get("lr").is_null()));
+    let best = fixes.last().unwrap();
+    assert!(best.verdict == Confirmed && best.change.0.len() == 1 && best.is_highest_rate, "{}", best.change);
 }
 
 #[test]

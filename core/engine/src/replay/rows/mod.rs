@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use ckpt_audit_data::{Dataset, OwnedRow, Tokens};
-use ckpt_audit_replay::{Marks, Row, Sequence};
+use ckpt_audit_replay::{Marks, Row, Sequence, WARMUP};
 use ckpt_audit_sdk::{Cutting, Fate, IGNORE_INDEX, Recipe, Value};
 
 use super::ReplayOptions;
@@ -17,9 +17,6 @@ use super::course::Sampler;
 use crate::Progress;
 use listed::visit;
 use packing::Packing;
-
-/// The steps that a warm-up in the search adds, with some to spare.
-const SPARE_STEPS: usize = 12;
 
 /// What `--rows` asks for.
 #[derive(Clone, Debug, PartialEq)]
@@ -82,7 +79,7 @@ impl<'a> Wanted<'a> {
                     .fold(steps, usize::saturating_mul)
             })
         };
-        let most = rows_of(options.steps.get().saturating_mul(3).saturating_add(SPARE_STEPS));
+        let most = rows_of(options.steps.get().saturating_mul(3).saturating_add(WARMUP));
         let dropped = recipes.map(|recipe| recipe.value("drop_rows").items().len());
         Self {
             choice: options.rows.as_ref(),
