@@ -98,7 +98,14 @@ def test_two_processes():
         "rows = datasets.Dataset.from_list([*map(test_course.json.loads, open('rows.jsonl'))])\n"
         "test_course.train(test_course.llama(), rows, ddp_backend='gloo')\n"
     )
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
     paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     subprocess.run([*launch, "train.py"], check=True, env=os.environ | {"PYTHONPATH": paths})
     assert_as_logged()
@@ -138,7 +145,9 @@ def text(ids):
 @pytest.mark.parametrize("packing", [None, "bfd", "bfd_split", "wrapped"])
 def test_trls_sft(packing):
     # Some prompts fill the length, and without packing those rows are dropped.
-    rows = make_rows(lambda ids: {"input_ids": ids, "completion_mask": [at > len(ids) - 4 for at in range(len(ids))]}, 45)
+    rows = make_rows(
+        lambda ids: {"input_ids": ids, "completion_mask": [at > len(ids) - 4 for at in range(len(ids))]}, 45
+    )
     options = {"packing": True, "packing_strategy": packing, "max_length": 12} if packing else {"max_length": 9}
     arguments = trl.SFTConfig("out", completion_only_loss=True, num_train_epochs=2, **USUAL, **options)
     trl.SFTTrainer(str(LLAMA), arguments, train_dataset=rows).train()
@@ -146,7 +155,9 @@ def test_trls_sft(packing):
 
 
 def test_trls_dpo_holds_an_adapter_against_its_base():
-    rows = make_rows(lambda ids: {"prompt": text(ids), "chosen": " " + text(tokens(4)), "rejected": " " + text(tokens(6))})
+    rows = make_rows(
+        lambda ids: {"prompt": text(ids), "chosen": " " + text(tokens(4)), "rejected": " " + text(tokens(6))}
+    )
     arguments = trl.DPOConfig("out", loss_type=["sigmoid", "sft"], loss_weights=[1.0, 0.1], **USUAL)
     trl.DPOTrainer(str(LLAMA), args=arguments, train_dataset=rows, peft_config=peft.LoraConfig(use_dora=True)).train()
     assert_as_logged("--base", LLAMA)

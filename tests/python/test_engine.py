@@ -95,7 +95,9 @@ def test_a_classifier_takes_its_rows_labels():
     ids, labels = torch.randint(1, 30, (2, 6)), torch.tensor([2, 0])
     rows = [{"input_ids": row, "label": label} for row, label in zip(ids.tolist(), labels.tolist(), strict=True)]
     wanted = own_figures(model, {"input_ids": ids, "labels": labels})
-    assert figures(replay("model", *write_rows(rows), code=0, engine="both")["baseline"]) == pytest.approx(wanted, rel=1e-4)
+    assert figures(replay("model", *write_rows(rows), code=0, engine="both")["baseline"]) == pytest.approx(
+        wanted, rel=1e-4
+    )
 
 
 @pytest.mark.parametrize(

@@ -35,9 +35,12 @@ pub struct Removal {
     pub share: f32,
 }
 
-/// The projections that have been worked out, which every run shares, by the stored tensor.
+/// A stored tensor with its first element, and the subspace with its rank.
+type Key = (usize, u64, Subspace, usize);
+
+/// The projections that have been worked out, which every run shares.
 #[derive(Default)]
-pub struct Removals(RefCell<HashMap<(usize, u64, Subspace, usize), [Tensor; 2]>>);
+pub struct Removals(RefCell<HashMap<Key, [Tensor; 2]>>);
 
 impl Removals {
     /// Two matrices whose product is the removed part of a weight with rows of `width`.

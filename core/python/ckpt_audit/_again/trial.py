@@ -227,7 +227,9 @@ class Trial:
         if index == 0 and len(parts) == 1:
             measured.loss_again = measured.loss_after
         elif measured.fault is None:
-            losses = ((it.item(), found) for found, choice in parts for it in forward(self._bench, found, choice).losses)
+            losses = (
+                (it.item(), found) for found, choice in parts for it in forward(self._bench, found, choice).losses
+            )
             measured.loss_again = sum(loss * found.weight for loss, found in losses)
 
     def _forward_only(self, step: Step) -> Measured:

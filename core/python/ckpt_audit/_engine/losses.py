@@ -114,7 +114,7 @@ class Loss:
                 raise Refusal(f"the labels run from {targets.min():g} to {targets.max():g}, for {classes} classes")
             labels = targets.long() if classes > 1 else targets.to(self._inner.dtype)
             tensors = padding.tokens(sequences) | {"labels": labels.to(padding.device)}
-            if all(it["types"] for it in sequences) and getattr(self._inner.config, "type_vocab_size", 0):
+            if all(it["types"] for it in sequences) and hasattr(self._inner.config, "type_vocab_size"):
                 tensors["token_type_ids"] = padding.of([it["types"] for it in sequences], 0)
             return tensors
         if getattr(self._inner.config, "is_encoder_decoder", False):

@@ -52,7 +52,6 @@ fn step(figures: &Value) -> Step {
     Step {
         loss: number(figures.get("loss")),
         grad_norm: number(figures.get("grad_norm")),
-        lr: figure(figures.get("lr")).map(Number),
         loss_scale: figure(figures.get("loss_scale")).map(Number),
         updates_rounded_away: share("updates_rounded_away"),
         second_moments_lost: share("second_moments_lost"),
