@@ -20,7 +20,7 @@ def overflowing():
 
 def test_float32_for_the_one_module_is_proven_and_holds_when_applied():
     model = overflowing().half()
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     before = state_of(model, optimizer)[:-1]
     finding, report = broken_step(model, lambda: model(**batch())["loss"], optimizer)
     assert finding.evidence["site"] == "layers.1.norm" and "65504" in finding.message
@@ -30,6 +30,18 @@ def test_float32_for_the_one_module_is_proven_and_holds_when_applied():
     norm = model.layers[1].norm
     model.layers[1].norm = Apply(lambda x: norm(x.float()).half())
     assert ckpt_audit.replay(model, optimizer, lambda: model(**batch())["loss"]).passed
+
+
+def test_a_live_fix_under_which_the_loss_runs_away_gets_a_lower_rate():
+    model = overflowing().half()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    _, report = broken_step(model, lambda: model(**batch())["loss"], optimizer)
+    assert fixes(report)["float32_modules=layers.1.norm"] == "diverges"
+    assert report.json["fixes"][-1]["change"] == {"float32_modules": ["layers.1.norm"], "lr": 1e-4}
+
+    model.float().zero_grad()
+    before = step(model, torch.optim.SGD(model.parameters(), lr=1e-3))
+    assert model(**batch())["loss"] > 1.5 * before
 
 
 def test_the_update_of_a_fix_is_the_one_that_pytorch_makes():

@@ -4,7 +4,7 @@ import ckpt_audit
 import pytest
 import torch
 from support import DEVICE, LanguageModel, batch, manifest, step
-from torch.optim import SGD, Adam, AdamW
+from torch.optim import SGD, Adam, AdamW, RMSprop
 
 OPTIMIZERS = {
     "adamw": lambda it: AdamW(it, lr=1e-3),
@@ -16,6 +16,8 @@ OPTIMIZERS = {
         [{"params": it[:5], "lr": 1e-2, "betas": (0.8, 0.9), "weight_decay": 0}, {"params": it[5:], "eps": 1e-3}],
         eps=1e-4,
     ),
+    "amsgrad": lambda it: Adam(it, lr=1e-3, eps=1e-4, amsgrad=True, betas=(0.9, 0.5)),
+    "rmsprop": lambda it: RMSprop(it, lr=1e-4, eps=2**-10, momentum=0.5),
     "sgd": lambda it: SGD(it, lr=0.1),
     "nesterov": lambda it: SGD(it, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.01),
 }
@@ -99,7 +101,7 @@ def test_an_optimizer_that_does_something_else_is_not_taken_for_pytorchs(replay)
     [
         (torch.optim.Adafactor, "adafactor"),
         (torch.optim.NAdam, "nadam"),
-        (lambda it: Adam(it, amsgrad=True), "amsgrad"),
+        (lambda it: RMSprop(it, centered=True), "centered"),
     ],
 )
 def test_other_optimizers_are_checked_and_not_replayed(replay, optimizer, named):

@@ -2,7 +2,7 @@
 
     python core/replay/benches/experts.py target/release/audit FOLDER
 
-Writes 10,221 tensors and 8.5 GB of random weights to FOLDER, unless they are there already. Needs only the standard
+Writes 10,221 tensors and 8.2 GB of random weights to FOLDER, unless they are there already. Needs only the standard
 library.
 """
 

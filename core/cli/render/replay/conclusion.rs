@@ -18,7 +18,7 @@ fn left_to_suspect(replayed: &Replayed, run: &Run) -> String {
     if let Some(steps) = replayed.steps_to_next_save.filter(|&steps| steps > run.steps.len() as u64) {
         format!("Left to suspect: the steps up to the run's next save, which --steps {steps} takes as the run did.")
     } else if (run.rows.len() as u64) < replayed.total_rows {
-        let is_more = steps > run.steps.len() as u64;
+        let is_more = steps > run.steps.len() as u64 && replayed.first_step.is_none();
         let all = if is_more { format!(", or all with --steps {steps}") } else { String::new() };
         let alone = if replayed.engine == Some(Engine::Torch) { "" } else { ", each by itself with --rows all" };
         format!("Left to suspect: other rows (--rows longest{alone}{all}), {others}.")

@@ -46,6 +46,10 @@ class MicroBatch:
     """For each row of the tensors, its line in the data."""
     sides: int = 1
 
+    def count_labels(self) -> int:
+        """Under a preference loss, its rows."""
+        return int((self.tensors["labels"] != IGNORED).sum()) if "labels" in self.tensors else len(self.numbers)
+
     def as_pass(self, weight: float = 1.0, **more: Any) -> Pass:
         entry = Entry(self.function, arguments=((), self.tensors | more), sides=self.sides)
         return Pass([entry], [(Slot(entry, ""), None)], weight)

@@ -87,6 +87,7 @@ class Engine:
             "recipe": {key: recipe[key] for key in ("dtype", "trainable_dtype", "attention") if key in recipe},
             "sizes": sizes_of(built.subject),
             "rows": sorted({row["number"] for step in reached for rows in step for row in rows}),
+            "labels": sum(built.loss.of_rows(rows).count_labels() for rows in request["steps"][0]),
             "device": str(self._device),
             "left_out": built.left_out,
             "is_new_adapter": trainables.is_planned(self._opened, built.settings),

@@ -7,11 +7,16 @@ use crate::{Divergence, Number};
 /// It must have risen by this share of itself, and by this much. A loss near 0 doubles by chance.
 const LEAST_SHARE: f64 = 0.5;
 const LEAST_RISE: f64 = 0.5;
+/// Over the root of its count of labels, it must also exceed this. A classifier that leans to the class of its last few
+/// rows is far off on any other few.
+const SWING: f64 = 6.0;
 
 /// Where the loss stands on some rows.
 #[derive(Clone, Copy, Default)]
 pub struct Level {
     pub loss: f64,
+    /// How many terms it is the mean of.
+    labels: usize,
     /// The cross-entropy of the preferred answers, summed, and their tokens. A preference loss can fall while the model
     /// is ruined, so long as the other answers fare worse.
     preferred: (f64, usize),
@@ -27,12 +32,13 @@ pub struct Trend {
 }
 
 impl Level {
-    pub fn of(loss: f64) -> Self {
-        Self { loss, ..Self::default() }
+    pub fn of(loss: f64, labels: usize) -> Self {
+        Self { loss, labels, ..Self::default() }
     }
 
     pub fn add(&mut self, loss: Loss, batch: &Batch, part: &Part, scores: &Scores) {
         self.loss += part.loss;
+        self.labels += if loss.is_preference() { batch.rows.len() } else { batch.tokens.supervised() };
         for line in (0..batch.desirable.len()).filter(|&line| loss.is_preference() && batch.desirable[line]) {
             self.preferred = (self.preferred.0 - scores.sums[line], self.preferred.1 + batch.tokens.counts[line]);
         }
@@ -44,25 +50,27 @@ impl Level {
     }
 }
 
-fn is_far_above(before: f64, after: f64) -> bool {
-    after - before > (LEAST_SHARE * before.abs()).max(LEAST_RISE)
-}
-
 impl Trend {
-    /// The measures on which one of the latest levels compares so with the first.
-    fn suspects(&self, is_suspect: fn(f64, f64) -> bool) -> impl Iterator<Item = usize> {
-        let has_moved = move |at: usize, level: &Level| is_suspect(self.first.measures()[at].1, level.measures()[at].1);
-        (0..2).filter(move |&at| self.latest.iter().any(|level| has_moved(at, level)))
+    /// Whether a level is far above the first on one of the measures.
+    fn is_far(&self, at: usize, level: &Level) -> bool {
+        let (before, terms) = (self.first.measures()[at].1, [self.first.labels, self.first.preferred.1][at]);
+        level.measures()[at].1 - before
+            > (LEAST_SHARE * before.abs()).max(LEAST_RISE).max(SWING / (terms as f64).sqrt())
+    }
+
+    /// The measures on which one of the latest levels is far above the first.
+    fn suspects(&self) -> impl Iterator<Item = usize> {
+        (0..2).filter(|&at| self.latest.iter().any(|level| self.is_far(at, level)))
     }
 
     /// Whether the first rows are worth running again: to see if it diverged or, for a fix, if it rose at all.
     pub fn is_suspect(&self, is_fix: bool) -> bool {
-        self.suspects(if is_fix { |before, after| after > before } else { is_far_above }).next().is_some()
+        self.suspects().next().is_some() || is_fix && self.latest.iter().any(|level| level.loss > self.first.loss)
     }
 
     pub fn divergence(&self) -> Option<Divergence> {
+        let at = self.suspects().find(|&at| self.again.is_some_and(|again| self.is_far(at, &again)))?;
         let (first, again) = (self.first.measures(), self.again?.measures());
-        let at = self.suspects(is_far_above).find(|&at| is_far_above(first[at].1, again[at].1))?;
         Some(Divergence { measure: first[at].0, before: Number(first[at].1), after: Number(again[at].1) })
     }
 

@@ -30,13 +30,15 @@ pub fn outcome(answer: &Value) -> Outcome {
 }
 
 fn trend(answer: &Value, steps: &[Step]) -> Option<Trend> {
-    let level = |value: &Value| figure(value).map(Level::of);
+    // A live step does not count its labels, and its one update is on the very rows that are measured.
+    let labels = answer.get("labels").as_u64().map_or(usize::MAX, |count| count as usize);
+    let level = |value: &Value| figure(value).map(|loss| Level::of(loss, labels));
     let again = level(answer.get("loss_again")).filter(|_| answer.get("fault").is_null())?;
     let latest = match steps {
-        [_, .., last] => level(answer.get("loss_after")).into_iter().chain([Level::of(last.loss.0)]).collect(),
+        [_, .., last] => level(answer.get("loss_after")).into_iter().chain([Level::of(last.loss.0, labels)]).collect(),
         _ => vec![again],
     };
-    Some(Trend { first: Level::of(steps.first()?.loss.known()?), latest, again: Some(again) })
+    Some(Trend { first: Level::of(steps.first()?.loss.known()?, labels), latest, again: Some(again) })
 }
 
 fn number(value: &Value) -> Number {
