@@ -86,6 +86,14 @@ def test_a_step_is_that_of_transformers(model_type):
     assert figures(report["baseline"]) == pytest.approx(wanted, rel=1e-4)
 
 
+def test_an_encoder_and_its_decoder_are_padded_alike_by_both_engines():
+    saved("t5")
+    rows = write_rows(
+        [{"input_ids": [3, 4, 5], "labels": [6, 7, 8, 9, 1]}, {"input_ids": [5, 6, 7, 8], "labels": [9, 1]}]
+    )
+    assert replay("model", *rows, code=0, engine="both")["comparison"]["largest_difference"] < 1e-4
+
+
 def test_a_classifier_takes_its_rows_labels():
     config = transformers.BertConfig(
         vocab_size=30, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, num_labels=3

@@ -40,7 +40,8 @@ impl Layouts {
             Some(_) => Supervise::All,
         };
         Self {
-            is_seq2seq: model.config().get("is_encoder_decoder").as_bool() == Some(true),
+            is_seq2seq: model.config().get("is_encoder_decoder").as_bool() == Some(true)
+                && !model.has_class("ForSequenceClassification"),
             is_classifier: recipe.is("loss", "classification")
                 || model.has_class("ForSequenceClassification")
                 || model.has_class("ForMaskedLM"),

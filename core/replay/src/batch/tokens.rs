@@ -180,7 +180,8 @@ impl Padder<'_> {
             }
             (_, Numbering::Shifted(start)) => {
                 let shifted: Vec<_> = lines.iter().map(|line| self.for_decoder(line, start)).collect();
-                let source = std::mem::replace(&mut tokens, self.inputs(&shifted, None));
+                let longest = lines.iter().map(|line| self.kept(&line.documents[0].labels).len()).max();
+                let source = std::mem::replace(&mut tokens, self.inputs(&shifted, longest));
                 // The decoder has no mask but the causal one.
                 tokens.attended.fill(true);
                 tokens.source = Some(source.into());
@@ -192,7 +193,8 @@ impl Padder<'_> {
     }
 
     fn for_decoder(&self, line: &Example, start: u32) -> Example<'static> {
-        let labels = self.kept(&line.documents[0].labels).to_vec();
+        // Labels are padded before they are shifted, so a short line's decoder reads its last one too.
+        let labels = [self.kept(&line.documents[0].labels), &[IGNORE_INDEX]].concat();
         let read = labels.iter().map(|&label| if label == IGNORE_INDEX { self.pad.into() } else { label });
         let input_ids = [start.into()].into_iter().chain(read).take(labels.len()).collect();
         Example { documents: vec![Sequence { input_ids, labels, ..Sequence::default() }].into(), ..*line }

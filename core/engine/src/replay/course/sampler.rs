@@ -4,7 +4,7 @@ use ckpt_audit_sdk::text::{count, number};
 use ckpt_audit_sdk::{Recipe, Value};
 use rand_mt::Mt;
 
-use super::{Files, word};
+use super::{Files, SPARE_STEPS, word};
 
 /// These shuffle or split the data before their Trainer sees it.
 const SHUFFLING: [&str; 2] = ["axolotl", "ms-swift"];
@@ -13,6 +13,8 @@ const OTHER_ORDERS: [&str; 6] =
     ["group_by_length", "sortish_sampler", "shuffle_dataset", "ignore_data_skip", "split_batches", "dispatch_batches"];
 /// From this many rows on, PyTorch shuffles in another way.
 const MOST_ROWS: usize = u32::MAX as usize / 20;
+/// Beyond this many, the rows go round, since all are held in memory.
+const MOST_TAKEN: usize = 1 << 22;
 
 pub struct Sampler {
     /// `None` for the file's order.
@@ -24,6 +26,8 @@ pub struct Sampler {
     /// Where the save is, in steps and in epochs.
     step: usize,
     epoch: f64,
+    /// How many steps the run had still to take.
+    left: usize,
     /// How long the run was to be in both, if the epochs decided that.
     planned: Option<(f64, f64)>,
 }
@@ -57,6 +61,7 @@ impl Sampler {
                 accumulation: size(arguments.get("gradient_accumulation_steps"))?,
                 drops_last: is_on("dataloader_drop_last"),
                 step: state.get("global_step").as_u64()?.try_into().ok()?,
+                left: state.get("max_steps").as_u64()?.saturating_sub(state.get("global_step").as_u64()?) as usize,
                 epoch: state.get("epoch").as_f64()?,
                 planned: state
                     .get("max_steps")
@@ -99,8 +104,9 @@ impl Sampler {
         }
         let of_epoch =
             |epoch: u64| self.permutation(rows, epoch).into_iter().cycle().take(taken).map(move |at| (at, epoch));
-        let wanted =
-            wanted.saturating_mul(self.processes).next_multiple_of(round * self.accumulation).min(MOST_ROWS / 16);
+        let of_step = round * self.accumulation;
+        let steps = wanted.saturating_mul(self.processes).div_ceil(of_step).min(self.left.saturating_add(SPARE_STEPS));
+        let wanted = steps.saturating_mul(of_step).min(MOST_TAKEN);
         Ok((epoch as u64..).flat_map(of_epoch).skip(done * round).take(wanted).collect())
     }
 
