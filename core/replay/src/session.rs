@@ -177,21 +177,21 @@ impl Replay<'_> {
     /// The tensors of the first step's first micro-batch, with a loss scale of 1.
     pub(crate) fn sketch_in(&self, plan: &Plan, place: &Place) -> Result<Sketches> {
         let mut settings = Settings { loss_scale: LossScale::None, grad_accum: 1, ..plan.setup.settings.clone() };
-        let (mut rows, course) = (self.rows.to_vec(), &Course { scaler: None, ..self.course.clone() });
+        let mut rows = self.rows.to_vec();
         // Engines lay out pairs in ways of their own, and the model's kernels are the same under any loss.
         if settings.loss.is_preference() {
             settings.loss = Loss::CausalLm;
             rows.iter_mut().flat_map(|row| &mut row.sequences).for_each(|it| it.side = Side::Single);
         }
-        (settings.objective, settings.router_loss) = (Objective::plain(), None);
+        settings.objective = Objective::plain();
         let settings = &settings;
         let model = &plan.model;
-        let batches = Batches::new((&rows, course), settings, model.architecture.sizes(), self.pad_token())?;
+        let batches = Batches::new((&rows, self.course), settings, model.architecture.sizes(), self.pad_token())?;
         let report = |task: &str, done, total| (self.progress)(Progress { run: "comparison", task, done, total });
         let parameters = Parameters::load(&model.parameters, (self.source, place), settings, &|_, _| {})?;
         let network =
             Network { architecture: &*model.architecture, parameters: &parameters, settings, recomputes: true };
-        let mut trainer = Trainer::new(network, (&batches, course), 1, &report)?;
+        let mut trainer = Trainer::new(network, (&batches, self.course), 1, &report)?;
         // The other engine has a line for each document.
         let documents = batches.order.step(0).swap_remove(0).into_iter().flat_map(|row| {
             row.sequences.iter().map(|it| Row { sequences: vec![it.clone()], packed: Vec::new(), ..*row })

@@ -1,5 +1,5 @@
 use ckpt_audit_engine::Replayed;
-use ckpt_audit_engine::replayed::{Magnitude, Phase, Run, Verdict};
+use ckpt_audit_engine::replayed::{Magnitude, Phase, Run};
 use ckpt_audit_sdk::text::{bytes, number, percent};
 use maud::{Markup, html};
 
@@ -9,7 +9,7 @@ use crate::render::replay::{breaks, conclusion, loss, outcome, rankings};
 /// The page's class and headline.
 pub fn verdict(replayed: &Replayed) -> (&'static str, &'static str) {
     let is_finite = replayed.baseline.as_ref().is_some_and(|run| run.first_non_finite.is_none());
-    let is_confirmed = replayed.fixes.iter().any(|fix| fix.verdict == Verdict::Confirmed);
+    let is_confirmed = replayed.confirmed().is_some();
     match (replayed.has_passed(), is_confirmed) {
         _ if replayed.comparison.as_ref().is_some_and(|it| it.parted.is_some()) => ("error", "The engines part"),
         (false, _) if replayed.baseline.as_ref().is_some_and(|run| run.divergence.is_some()) => match is_confirmed {
@@ -25,8 +25,7 @@ pub fn verdict(replayed: &Replayed) -> (&'static str, &'static str) {
 }
 
 pub fn headlines(replayed: &Replayed) -> Vec<String> {
-    let confirmed = replayed.fixes.iter().rfind(|fix| fix.verdict == Verdict::Confirmed);
-    breaks(replayed).into_iter().chain(confirmed.map(|fix| format!("Use {}.", fix.change))).collect()
+    breaks(replayed).into_iter().chain(replayed.confirmed().map(|fix| format!("Use {}.", fix.change))).collect()
 }
 
 pub fn section(replayed: &Replayed) -> Markup {

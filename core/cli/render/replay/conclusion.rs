@@ -1,6 +1,6 @@
 //! What a replay shows, and what it leaves open, in sentences.
 
-use ckpt_audit_engine::replayed::{CapturedStep, Fix, Phase, Run, Verdict};
+use ckpt_audit_engine::replayed::{CapturedStep, Fix, Phase, Run};
 use ckpt_audit_engine::{Engine, Replayed};
 use ckpt_audit_sdk::text::{count, grouped, list};
 
@@ -68,7 +68,6 @@ fn trained_conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
         let rows = format!("{} of {}", grouped(run.rows.len() as u64), count(replayed.total_rows, "row"));
         format!("{} on {rows}, on {}", count(run.steps.len(), "step"), run.device.to_uppercase())
     };
-    let confirmed = replayed.fixes.iter().rfind(|fix| fix.verdict == Verdict::Confirmed);
     let mut lines = Vec::new();
     if run.is_sound() {
         lines.push(format!("The run stayed finite for {}.", extent(run)));
@@ -77,7 +76,7 @@ fn trained_conclusion(replayed: &Replayed, run: &Run) -> Vec<String> {
     if run.is_sound() && replayed.comparison.as_ref().is_none_or(|it| it.parted.is_none()) {
         lines.push(left_to_suspect(replayed, run));
     }
-    match confirmed {
+    match replayed.confirmed() {
         Some(fix @ Fix { run, how_to_apply, .. }) => {
             lines.extend(highest_rate(fix));
             let lead = if how_to_apply.is_empty() { "" } else { " In your trainer:" };
@@ -95,7 +94,7 @@ fn live_conclusion(replayed: &Replayed, captured: &CapturedStep, run: &Run) -> V
         true => "on the whole step, in the training process",
         false => "on the forward pass, by the model's output, in the process that ran it",
     };
-    match replayed.fixes.iter().rfind(|fix| fix.verdict == Verdict::Confirmed) {
+    match replayed.confirmed() {
         Some(fix @ Fix { how_to_apply, .. }) => {
             let lead = format!("Confirmed {extent}.{}", if how_to_apply.is_empty() { "" } else { " In your trainer:" });
             highest_rate(fix)
@@ -121,7 +120,7 @@ fn captured_conclusion(replayed: &Replayed, captured: &CapturedStep, run: &Run, 
         return vec![why.to_owned(), format!("Next, {advice}.")];
     }
     let mut lines = vec![format!("Only the optimizer phase was replayed, from the recorded gradients, on {device}.")];
-    match replayed.fixes.iter().rfind(|fix| fix.verdict == Verdict::Confirmed) {
+    match replayed.confirmed() {
         Some(Fix { how_to_apply, .. }) => {
             let lead = if how_to_apply.is_empty() { "" } else { " In your trainer:" };
             lines.push(format!("The fix is confirmed for that phase.{lead}"));

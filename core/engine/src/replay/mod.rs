@@ -126,12 +126,17 @@ impl Replayed {
         self.first_step.or(self.captured.as_ref().and_then(|it| it.step)).unwrap_or(0).saturating_add(step as u64)
     }
 
+    /// The fix to use: the last that is confirmed.
+    pub fn confirmed(&self) -> Option<&Fix> {
+        self.fixes.iter().rfind(|fix| fix.verdict == Verdict::Confirmed)
+    }
+
     /// Whether the fix that was asked about is confirmed or, with none, the run stayed finite and did not diverge.
     pub fn has_passed(&self) -> bool {
         match self.is_fix_given {
             _ if self.comparison.as_ref().is_some_and(|it| it.parted.is_some()) => false,
             false => self.baseline.as_ref().is_some_and(Run::is_sound),
-            true => self.fixes.iter().any(|fix| fix.verdict == Verdict::Confirmed),
+            true => self.confirmed().is_some(),
         }
     }
 }
@@ -250,14 +255,15 @@ impl Task<'_> {
             let data = Dataset::open(data, &subject.folders, &fixed_recipe).map_err(|error| error.to_string())?;
             reread = Some(wanted.read(&data, &fixed_recipe, self.progress)?);
         }
-        match &rows.unordered {
-            Some(why) => resumed.lose_order(why),
-            None if rows.is_ordered => resumed.keep_order(),
+        match &rows.in_order {
+            Some(Ok(())) => resumed.keep_order(),
+            Some(Err(why)) => resumed.lose_order(why),
             None => {}
         }
         caveats.left_out.retain(|key| !resumed.follows(key));
-        (replayed.total_rows, replayed.first_step) = (rows.total, resumed.first_step.filter(|_| rows.is_ordered));
-        replayed.steps_to_next_save = resumed.steps_to_next_save.filter(|_| rows.is_ordered);
+        let is_ordered = rows.in_order == Some(Ok(()));
+        (replayed.total_rows, replayed.first_step) = (rows.total, resumed.first_step.filter(|_| is_ordered));
+        replayed.steps_to_next_save = resumed.steps_to_next_save.filter(|_| is_ordered);
 
         let replay = Replay {
             subject: &model.subject,

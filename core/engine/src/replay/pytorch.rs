@@ -132,11 +132,15 @@ impl<'a> Session<'a> {
 
 fn of_row(row: &Row) -> Message {
     let sequences = row.sequences.iter().map(|it| {
-        let marks = it.marks.as_ref().map(|marks| {
-            json!({"starts": marks.starts, "ends": marks.ends, "types": it.types, "positions": marks.positions})
-        });
+        let marks = it
+            .marks
+            .as_ref()
+            .map(|marks| json!({"starts": marks.starts, "ends": marks.ends, "positions": marks.positions}));
         let side = format!("{:?}", it.side).to_lowercase();
-        json!({"side": side, "ids": it.input_ids, "labels": it.labels, "mask": it.attention_mask, "types": it.types, "marks": marks})
+        json!({
+            "side": side, "ids": it.input_ids, "labels": it.labels, "mask": it.attention_mask, "types": it.types,
+            "marks": marks,
+        })
     });
     json!({"number": row.number, "sequences": sequences.collect::<Vec<_>>(), "label": row.label, "target": row.target})
 }

@@ -71,7 +71,7 @@ class Uie(nn.Module):
         masks = [it["mask"] or [int(token != self._pad) for token in it["ids"]] for it in sequences]
         return padding.tokens(sequences) | {
             "attention_mask": padding.of(masks, 0),
-            "types": padding.of([it["types"] or [0] * length for it, length in marks], 0),
+            "types": padding.of([it["types"] or [0] * len(it["ids"]) for it in sequences], 0),
             "positions": padding.of([it["positions"] or range(length) for it, length in marks], 0),
             "starts": padding.of([it["starts"] for it, _ in marks], 0.0),
             "ends": padding.of([it["ends"] for it, _ in marks], 0.0),

@@ -13,13 +13,12 @@ use super::{Rows, Wanted, owned};
 use crate::Progress;
 
 impl Wanted<'_> {
-    /// `None` when nothing is packed and the run's order cannot be known, with the reason in `unordered`.
     pub(super) fn read_listed(
         &self,
-        (data, progress): (&Dataset, &dyn Progress),
+        data: &Dataset,
+        progress: &dyn Progress,
         packing: Option<Packing>,
-        unordered: &mut Option<String>,
-    ) -> Result<Option<Rows>, String> {
+    ) -> Result<Rows, String> {
         let (mut listed, mut total, mut misfit) = (Vec::new(), 0, None);
         visit(data, progress, |row| {
             total += 1;
@@ -40,11 +39,12 @@ impl Wanted<'_> {
         }
         let lines = packing.map(|packing| packing.lines(&listed));
         let count = lines.as_ref().map_or(listed.len(), Vec::len);
-        let upcoming = self.sampler.map(|sampler| sampler.upcoming(count, self.enough)).transpose();
-        let upcoming = upcoming.unwrap_or_else(|why| unordered.replace(why).and(None));
-        let is_ordered = upcoming.is_some();
-        let Some(turns) = upcoming.or(packing.map(|_| (0..count.min(self.enough)).map(|at| (at, 0)).collect())) else {
-            return Ok(None);
+        let (turns, in_order) = match self.sampler.map(|sampler| sampler.upcoming(count, self.enough)) {
+            Some(Ok(turns)) => (turns, Some(Ok(()))),
+            Some(Err(why)) if packing.is_none() => {
+                return Ok(Rows { in_order: Some(Err(why)), ..self.read_once(data, progress)? });
+            }
+            unknown => ((0..count.min(self.enough)).map(|at| (at, 0)).collect(), unknown.map(|it| it.map(drop))),
         };
 
         let line = |at: usize| lines.as_ref().map_or_else(|| &listed[at..=at], |lines| &lines[at]);
@@ -55,7 +55,7 @@ impl Wanted<'_> {
             Some(packing) => Row { epoch, ..packing.assemble(line(at), |row| &read[&row].sequences[0]) },
             None => Row { epoch, ..read[&listed[at].row].clone() },
         };
-        Ok(Some(Rows { kept: turns.iter().map(assemble).collect(), total, is_ordered, unordered: None }))
+        Ok(Rows { kept: turns.iter().map(assemble).collect(), total, in_order })
     }
 
     /// Whether the trainer keeps the row among those that it shuffles.

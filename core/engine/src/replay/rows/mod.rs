@@ -50,9 +50,8 @@ impl FromStr for RowChoice {
 pub struct Rows {
     pub kept: Vec<Row>,
     pub total: u64,
-    /// Whether they are in the sampler's order or, if there is one, why not.
-    pub is_ordered: bool,
-    pub unordered: Option<String>,
+    /// With a sampler, whether they are in its order, or why not.
+    pub in_order: Option<Result<(), String>>,
 }
 
 pub struct Wanted<'a> {
@@ -94,10 +93,11 @@ impl<'a> Wanted<'a> {
     /// `recipe` is the one that says how they are packed.
     pub fn read(&self, data: &Dataset, recipe: &Recipe, progress: &dyn Progress) -> Result<Rows, String> {
         let is_each_alone = matches!(self.choice, Some(RowChoice::Longest | RowChoice::All));
-        let (packing, mut unordered) = (Packing::of(recipe)?.filter(|_| !is_each_alone), None);
-        let is_listed = packing.is_some() || self.sampler.is_some();
-        let listed = if is_listed { self.read_listed((data, progress), packing, &mut unordered)? } else { None };
-        Ok(Rows { unordered, ..listed.map_or_else(|| self.read_once(data, progress), Ok)? })
+        let packing = Packing::of(recipe)?.filter(|_| !is_each_alone);
+        match packing.is_some() || self.sampler.is_some() {
+            true => self.read_listed(data, progress, packing),
+            false => self.read_once(data, progress),
+        }
     }
 
     fn is_chosen(&self, number: u64) -> bool {
@@ -143,7 +143,7 @@ impl<'a> Wanted<'a> {
             }
             _ => {}
         }
-        Ok(Rows { kept, total, is_ordered: false, unordered: None })
+        Ok(Rows { kept, total, in_order: None })
     }
 
     /// Its class, and whether it keeps a label under each recipe, and has one at all.
