@@ -101,6 +101,7 @@ fn what_cannot_be_replayed_is_refused_with_its_file_and_a_way_forward() {
         ("@int8-ppo --data @train.jsonl", "several checkpoints"),
         ("@int8-ppo/adapter --base @int8-ppo/base --data @train.jsonl", "int8-ppo/adapter: it holds no LoRA tensors"),
         ("@tiny-llama --data @train.jsonl --rows 7-9", "train.jsonl: there is no row 9"),
+        ("@tiny-llama --data @train.jsonl --rows 1,9 --set packing=wrapped --set max_length=16", "there is no row 9"),
         ("@tiny-llama --data @train.jsonl --rows 0", "line numbers from 1"),
         ("@tiny-llama --data @train.jsonl --set loss=dpo", "train.jsonl: row 1 does not fit the loss"),
         ("@tiny-llama --data @train.jsonl --fix optimizer=lamb", "optimizer=lamb"),

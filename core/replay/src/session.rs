@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use ckpt_audit_compute::formulas::Difference;
 use ckpt_audit_compute::{Formula, Precision};
 use ckpt_audit_sdk::Side;
-use ckpt_audit_sdk::text::count;
+use ckpt_audit_sdk::text::{count, number};
 
 use crate::batch::Batches;
 use crate::judge::{Group, Setup, Trend, Update};
@@ -168,7 +168,7 @@ impl Replay<'_> {
         let run = Run {
             first_non_finite: all.iter().find_map(|row| row.first_non_finite.clone()),
             rows: all.iter().map(|row| row.row).collect(),
-            notes: model.notes.clone(),
+            notes: model.notes.iter().cloned().chain(saved_scale(settings, self.course)).collect(),
             ..plan.run(self.course)
         };
         Ok((run, all))
@@ -267,6 +267,11 @@ fn caveats(model: &Model, settings: &Settings) -> Caveats {
     caveats
 }
 
+fn saved_scale(settings: &Settings, course: &Course) -> Option<String> {
+    let scaler = course.scaler.filter(|_| settings.loss_scale == LossScale::Dynamic)?;
+    Some(format!("the loss scale starts from the saved {}", number(scaler.scale)))
+}
+
 fn notes(model: &Model, settings: &Settings, course: &Course) -> Vec<String> {
     let mut notes = model.notes.clone();
     let trainable = model.trainable().count();
@@ -281,6 +286,7 @@ fn notes(model: &Model, settings: &Settings, course: &Course) -> Vec<String> {
     if settings.starts_from_masters && model.trainable().any(|parameter| parameter.saved.master.is_some()) {
         notes.push("what trains starts from its saved master copies".to_owned());
     }
+    notes.extend(saved_scale(settings, course));
     if settings.order == Order::Shuffled && course.processes.is_none() {
         notes.push("training shuffles the rows; replay takes them in the file's order".to_owned());
     }

@@ -67,6 +67,7 @@ fn a_runs_own_scaler_skips_a_step_halves_once_and_holds_the_schedule_back() {
     let wanted = [(true, 4.0, 1.0), (true, 2.0, 1.0), (false, 1.0, 1.0), (false, 1.0, 0.5), (true, 2.0, 0.25)];
     assert_eq!(steps.collect::<Vec<_>>(), wanted);
     assert!(run.is_sound() && run.steps[2].loss == run.steps[0].loss);
+    assert!(run.notes.iter().any(|note| note.starts_with("the loss scale starts from the saved")));
 }
 
 #[test]

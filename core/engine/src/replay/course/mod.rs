@@ -4,7 +4,7 @@ mod sampler;
 mod schedule;
 
 use ckpt_audit_replay::{Course, Scaler};
-use ckpt_audit_sdk::text::{grouped, number};
+use ckpt_audit_sdk::text::grouped;
 use ckpt_audit_sdk::{Source, Value};
 
 use super::ReplayOptions;
@@ -49,9 +49,6 @@ impl Resumed {
         };
         let (mut resumed, recipe) = (Self::default(), &subject.tables.recipe);
         resumed.course.scaler = subject.scanned.files.iter().find_map(|file| scaler(&file.metadata));
-        if let Some(scaler) = resumed.course.scaler.filter(|_| recipe.is("loss_scale", "dynamic")) {
-            resumed.notes.push(format!("the loss scale starts from the saved {}", number(scaler.scale)));
-        }
         let count = |key| files.state.get(key).as_u64();
         let Some((step, left)) =
             count("global_step").zip(count("max_steps")).map(|(step, all)| (step, all.saturating_sub(step)))

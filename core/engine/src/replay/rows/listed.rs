@@ -19,9 +19,9 @@ impl Wanted<'_> {
         progress: &dyn Progress,
         packing: Option<Packing>,
     ) -> Result<Rows, String> {
-        let (mut listed, mut total, mut misfit) = (Vec::new(), 0, None);
+        let (mut listed, mut total, mut last, mut misfit) = (Vec::new(), 0, 0, None);
         visit(data, progress, |row| {
-            total += 1;
+            (total, last) = (total + 1, row.number);
             let length = match &row.sequences[..] {
                 [only] if only.side == Side::Single && only.ids.len() == only.labels.len() => Some(only.ids.len()),
                 _ => None,
@@ -31,6 +31,7 @@ impl Wanted<'_> {
                 listed.push(Piece { row: row.number, tokens: 0..length.unwrap_or(0) });
             }
         })?;
+        self.require_chosen(data, last, listed.iter().map(|piece| piece.row))?;
         if let Some(row) = misfit.filter(|_| packing.is_some()) {
             let path = data.info().path;
             return Err(format!(

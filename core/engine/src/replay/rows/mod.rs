@@ -107,8 +107,22 @@ impl<'a> Wanted<'a> {
         }
     }
 
+    /// Refuses a range of `--rows` that reaches past the `last` row, or that has none of those `found`.
+    fn require_chosen(
+        &self,
+        data: &Dataset,
+        last: u64,
+        found: impl Iterator<Item = u64> + Clone,
+    ) -> Result<(), String> {
+        let Some(RowChoice::Numbers(ranges)) = self.choice else { return Ok(()) };
+        let is_absent =
+            |range: &&RangeInclusive<u64>| *range.end() > last || !found.clone().any(|number| range.contains(&number));
+        ranges.iter().find(is_absent).map_or(Ok(()), |range| {
+            Err(format!("{}: there is no row {}, and the last is {last}; change --rows", data.info().path, range.end()))
+        })
+    }
+
     fn read_once(&self, data: &Dataset, progress: &dyn Progress) -> Result<Rows, String> {
-        let path = data.info().path;
         let (mut kept, mut total, mut last) = (Vec::new(), 0, 0);
         let mut seen_of_kind = HashMap::new();
         visit(data, progress, |row| {
@@ -128,20 +142,9 @@ impl<'a> Wanted<'a> {
             }
         })?;
 
-        match self.choice {
-            Some(RowChoice::Longest) => keep_longest(&mut kept, self.taken),
-            Some(RowChoice::Numbers(ranges)) => {
-                let is_absent = |range: &&RangeInclusive<u64>| {
-                    *range.end() > last || !kept.iter().any(|row| range.contains(&row.number))
-                };
-                if let Some(range) = ranges.iter().find(is_absent) {
-                    return Err(format!(
-                        "{path}: there is no row {}, and the last is {last}; change --rows",
-                        range.end()
-                    ));
-                }
-            }
-            _ => {}
+        self.require_chosen(data, last, kept.iter().map(|row| row.number))?;
+        if self.choice == Some(&RowChoice::Longest) {
+            keep_longest(&mut kept, self.taken);
         }
         Ok(Rows { kept, total, in_order: None })
     }
