@@ -260,7 +260,7 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn request(&self, paths: Vec<PathBuf>) -> Request {
+    pub fn request(&self, paths: Vec<PathBuf>) -> Result<Request, String> {
         Request {
             paths,
             data: self.data.clone(),
@@ -272,7 +272,7 @@ impl Options {
             gate: self.gate(),
             figures: self.format == Format::Html,
         }
-        .with_cached_models()
+        .located()
     }
 
     /// Those that decide a check's findings, for the checks that a training process makes by itself.

@@ -41,7 +41,7 @@ fn main() -> ExitCode {
 
 /// The command runs as a child of this very process, which is the one that gets signals.
 fn watch(asked: &RunOptions, options: &Options) -> Result<u8, String> {
-    let (sources, request) = (options.plugin_sources(), options.request(Vec::new()));
+    let (sources, request) = (options.plugin_sources(), options.request(Vec::new())?);
     let nothing = |()| Outcome::new(String::new(), Vec::new());
     let usable = || print(Plugins::load(&sources).and_then(|it| engine::check_options(&request, &it)).map(nothing));
     if let code @ 1.. = engine::supervise(&sources, usable)? {
@@ -91,25 +91,25 @@ fn run(args: Args) -> Result<Outcome, String> {
     match args.command {
         None => {
             let plugins = plugins()?;
-            let mut report = engine::check(&options.request(args.paths), &plugins, &Bar::new())?;
+            let mut report = engine::check(&options.request(args.paths)?, &plugins, &Bar::new())?;
             private::withhold(&mut report, shows_rows);
             let results = Results { report: &report, replayed: None, catalogue: &Catalogue::of(&plugins), shows_rows };
             let output = results.render(options.format);
             Ok(Outcome { output, has_findings: report.has_failures(), errors: report.errors })
         }
         Some(Command::Inspect { paths, row }) if options.data.is_some() => {
-            let row = engine::show_row(&options.request(paths), row.unwrap_or(1))?;
+            let row = engine::show_row(&options.request(paths)?, row.unwrap_or(1))?;
             Ok(Outcome::new(if as_json { json(&row) } else { tokens::table(&row) }, Vec::new()))
         }
         Some(Command::Inspect { paths, .. }) => {
-            let inspection = engine::inspect(&options.request(paths), &Bar::new())?;
+            let inspection = engine::inspect(&options.request(paths)?, &Bar::new())?;
             let output = if as_json { json(&inspection) } else { tensors::table(&inspection) };
             Ok(Outcome::new(output, inspection.errors))
         }
         Some(Command::Replay { path, steps, rows, fix, engine, python, trust_remote_code, not_kept }) => {
             let (engine, plugins) = (engine.engine(), plugins()?);
             let asked = ReplayOptions { steps, rows, fix, engine, python, trusts_remote_code: trust_remote_code };
-            let mut replayed = engine::replay(&options.request(vec![path]), &asked, &plugins, &Bar::new())?;
+            let mut replayed = engine::replay(&options.request(vec![path])?, &asked, &plugins, &Bar::new())?;
             not_kept.iter().for_each(|folder| replayed.report.leave_out_folder(folder));
             private::withhold(&mut replayed.report, shows_rows);
             let catalogue = &Catalogue::of(&plugins);
@@ -126,7 +126,7 @@ fn run(args: Args) -> Result<Outcome, String> {
             Ok(Outcome::new(engine::next_fix(&about, &fix)?, Vec::new()))
         }
         Some(Command::Diff { before, after }) => {
-            let compared = engine::diff(&options.request(vec![before, after]), &Bar::new())?;
+            let compared = engine::diff(&options.request(vec![before, after])?, &Bar::new())?;
             let output = if as_json { json(&compared) } else { diff::report(&compared) };
             let has_findings = compared.failures().next().is_some();
             Ok(Outcome { output, has_findings, errors: compared.errors })

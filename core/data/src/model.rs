@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use ckpt_audit_formats::{OpenFile, json, text};
 use ckpt_audit_sdk::{Data, Value};
+use ckpt_audit_store as store;
 use jiter::Jiter;
 
 use crate::Error;
@@ -53,7 +54,7 @@ impl ModelFiles {
         let is_word_piece = |list: &PathBuf| {
             ["sentencepiece.bpe.model", "spm_cased_simp_sampled.model", "bpe.codes", "merges.txt"]
                 .iter()
-                .all(|other| !list.with_file_name(other).exists())
+                .all(|other| !store::exists(&list.with_file_name(other)))
         };
         self.find("tokenizer.json").or_else(|| self.find("vocab.txt").filter(is_word_piece))
     }
@@ -122,11 +123,11 @@ impl ModelFiles {
         };
         for folder in &self.folders {
             let path = folder.join(&file);
-            if path.is_file() {
+            if store::is_file(&path) {
                 return read_text(&path).map(|source| Some((path, source)));
             }
             for path in ["tokenizer_config.json", "chat_template.json"].map(|config| folder.join(config)) {
-                let config = if path.is_file() { read_json(&path)? } else { continue };
+                let config = if store::is_file(&path) { read_json(&path)? } else { continue };
                 let templates = config.get("chat_template");
                 let named = templates.items().iter().find(|entry| entry.get("name").as_str() == Some(name));
                 let only = templates.as_str().filter(|_| name == "default");
@@ -140,7 +141,7 @@ impl ModelFiles {
 }
 
 fn find(folders: &[PathBuf], name: &str) -> Option<PathBuf> {
-    folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file())
+    folders.iter().map(|folder| folder.join(name)).find(|path| store::is_file(path))
 }
 
 pub fn read_text(path: &Path) -> Result<String, Error> {

@@ -1,4 +1,4 @@
-//! Finds an adapter's base model on disk. Nothing is downloaded.
+//! Finds an adapter's base model. Nothing is downloaded for a name in its config.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use ckpt_audit_formats::{Checkpoint, json};
 use ckpt_audit_models::component_of;
 use ckpt_audit_sdk::Role;
+use ckpt_audit_store as store;
 
 use crate::discover::discover;
 use crate::load::{Opened, open};
@@ -17,20 +18,19 @@ pub(crate) fn named_by(adapter: &Opened) -> Option<PathBuf> {
     let name = config.get("base_model_name_or_path").as_str().filter(|name| !name.is_empty())?;
     let revision = config.get("revision").as_str().unwrap_or("main");
     let places = [Some(PathBuf::from(name)), Some(adapter.folder.join(name)), hub::model(name, revision)];
-    let is_itself =
-        |place: &Path| place.canonicalize().ok() == Path::new(".").join(&adapter.folder).canonicalize().ok();
-    places.into_iter().flatten().find(|place| place.join("config.json").is_file() && !is_itself(place))
+    let is_itself = |place: &Path| store::canonical(place) == store::canonical(&adapter.folder);
+    places.into_iter().flatten().find(|place| store::is_found(name, &place.join("config.json")) && !is_itself(place))
 }
 
 /// The base's `config.json`, for commands that read no base: its architecture names an adapter's optimizer state.
 pub(crate) fn config_for(adapter: &Opened, request: &Request) -> Option<Checkpoint> {
     let config = request.base.clone().or_else(|| named_by(adapter))?.join("config.json");
-    config.is_file().then(|| json::open(&config))
+    store::is_file(&config).then(|| json::open(&config))
 }
 
 /// The model at `path` or, if that is a diffusers pipeline, those of its models that the adapter names.
 pub(crate) fn open_base(path: &Path, adapter: &Opened) -> Result<Opened, String> {
-    if !path.join("model_index.json").is_file() {
+    if !store::is_file(&path.join("model_index.json")) {
         return open_model(path);
     }
     let keys = adapter.files.iter().flat_map(|file| &file.tensors).filter_map(|tensor| tensor.name.rsplit('/').next());
@@ -40,7 +40,7 @@ pub(crate) fn open_base(path: &Path, adapter: &Opened) -> Result<Opened, String>
         names.extend(["unet", "transformer"]);
     }
     let mut pipeline = Opened { label: path.to_owned(), folder: path.to_owned(), ..Opened::default() };
-    for folder in names.iter().map(|name| path.join(name)).filter(|folder| folder.is_dir()) {
+    for folder in names.iter().map(|name| path.join(name)).filter(|folder| store::is_folder(folder)) {
         pipeline.files.extend(open_model(&folder)?.files);
     }
     if pipeline.files.is_empty() {

@@ -3,16 +3,17 @@
 use std::path::{Path, PathBuf};
 
 use ckpt_audit_formats::captured::{self, MANIFEST, ROWS};
+use ckpt_audit_store as store;
 
 use crate::discover::Input;
 use crate::load::Opened;
 
 /// Opens the input's captured steps, and takes their files out of it. One file named alone is read as itself.
 pub(crate) fn take(input: &mut Input) -> Vec<Opened> {
-    let is_lone_file = input.units.len() == 1 && input.path.is_file() && !input.path.ends_with(MANIFEST);
+    let is_lone_file = input.units.len() == 1 && store::is_file(&input.path) && !input.path.ends_with(MANIFEST);
     let mut folders: Vec<PathBuf> = Vec::new();
     input.units.retain(|unit| {
-        let is_captured = !is_lone_file && unit.folder.join(MANIFEST).symlink_metadata().is_ok();
+        let is_captured = !is_lone_file && store::is_taken(&unit.folder.join(MANIFEST));
         folders.extend((is_captured && !folders.contains(&unit.folder)).then(|| unit.folder.clone()));
         !is_captured
     });
@@ -36,5 +37,5 @@ pub(crate) fn rows_of(opened: &Opened) -> Option<PathBuf> {
     let manifest = captured::manifest(&opened.files)?;
     let is_damaged = opened.files.iter().any(|file| file.name() == ROWS);
     Some(opened.folder.join(ROWS))
-        .filter(|path| captured::lists(&manifest.metadata, ROWS) && path.exists() && !is_damaged)
+        .filter(|path| captured::lists(&manifest.metadata, ROWS) && store::exists(path) && !is_damaged)
 }

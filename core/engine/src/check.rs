@@ -232,6 +232,7 @@ impl<'a> Auditor<'a> {
         report.sort_findings();
         report.timelines = timelines(&self.request.paths, &report.checkpoints, &report.findings);
         self.examiner.policy.unmet(&report.checkpoints).into_iter().for_each(|error| report.fail(error));
+        locate::add_failed_requests(&mut report.errors);
         self.report
     }
 }

@@ -2,13 +2,10 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use ckpt_audit_store::hub_home;
+
 fn variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
-}
-
-fn home() -> Option<PathBuf> {
-    let caches = || variable("XDG_CACHE_HOME").or_else(|| Some(dirs::home_dir()?.join(".cache")));
-    variable("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
 }
 
 fn is_plain(name: &str) -> bool {
@@ -17,8 +14,9 @@ fn is_plain(name: &str) -> bool {
 
 /// `kind` is `models` or `datasets`.
 fn snapshot(kind: &str, id: &str, revision: &str) -> Option<PathBuf> {
-    let hub =
-        variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE")).or_else(|| Some(home()?.join("hub")));
+    let hub = variable("HF_HUB_CACHE")
+        .or_else(|| variable("HUGGINGFACE_HUB_CACHE"))
+        .or_else(|| Some(hub_home()?.join("hub")));
     let repository =
         hub.filter(|_| is_plain(id) && is_plain(revision))?.join(format!("{kind}--{}", id.replace('/', "--")));
     let commit =
@@ -46,7 +44,7 @@ pub(crate) fn dataset(id: &str, subset: Option<&str>) -> Option<PathBuf> {
 
 /// They are in `owner___name/subset/version/hash`, with the name in snake case.
 fn prepared(id: &str, subset: Option<&str>) -> Option<PathBuf> {
-    let root = variable("HF_DATASETS_CACHE").or_else(|| Some(home()?.join("datasets")))?;
+    let root = variable("HF_DATASETS_CACHE").or_else(|| Some(hub_home()?.join("datasets")))?;
     let folders = |path: &Path| {
         let entries = path.read_dir().into_iter().flatten().flatten();
         entries.map(|entry| entry.path()).filter(|path| path.is_dir()).collect::<Vec<_>>()

@@ -59,6 +59,7 @@ pub fn inspect(request: &Request, progress: &dyn Progress) -> Result<Inspection,
         inspection.skipped.extend(input.passed_over.into_iter().map(Skipped::unread));
         inspection.errors.extend(input.errors);
     }
+    crate::locate::add_failed_requests(&mut inspection.errors);
     Ok(inspection)
 }
 

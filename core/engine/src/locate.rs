@@ -3,25 +3,47 @@
 use std::path::{Path, PathBuf};
 
 use ckpt_audit_recipe::{Given, Named, NamedData};
+use ckpt_audit_store as store;
 
 use crate::discover::{name, natural_order, words};
-use crate::{Request, hub};
+use crate::{PolicyFile, Request, hub};
 
 impl Request {
-    /// Takes a path that does not exist for the id of a cached model, if there is one.
-    pub fn with_cached_models(mut self) -> Self {
-        for path in self.paths.iter_mut().chain(&mut self.base).filter(|path| path.symlink_metadata().is_err()) {
+    /// Admits the URLs among its paths, which must be as the user typed them. Takes a path that does not exist for the
+    /// id of a cached model, if there is one.
+    pub fn located(mut self) -> Result<Self, String> {
+        let policy = if let PolicyFile::Named(path) = &mut self.gate.file { Some(path) } else { None };
+        let others = [&mut self.data, &mut self.log, &mut self.base].into_iter().flatten().chain(policy);
+        for path in self.paths.iter_mut().chain(&mut self.configs).chain(others) {
+            *path = store::admit(path).map_err(|cause| format!("{}: {cause}", path.display()))?;
+        }
+        let is_absent = |path: &&mut PathBuf| !store::is_url(path) && !store::is_taken(path);
+        for path in self.paths.iter_mut().chain(&mut self.base).filter(is_absent) {
             if let Some(cached) = path.to_str().and_then(|id| hub::model(id, "main")) {
                 *path = cached;
             }
         }
-        self
+        Ok(self)
+    }
+}
+
+/// A file that a store failed to tell of was taken for absent, so the job is not done.
+pub(crate) fn add_failed_requests(errors: &mut Vec<String>) {
+    for (path, cause) in store::take_failures() {
+        if !errors.iter().any(|error| error.contains(&cause)) {
+            errors.push(format!("{}: {cause}", path.display()));
+        }
     }
 }
 
 /// Gives a request with no path the model that its configs name. A log can be checked with none.
 pub(crate) fn with_model(request: &Request, given: &Given) -> Result<Request, String> {
     let find = |Named { name, place }: Named| {
+        if store::is_url(name.as_ref()) {
+            return Err(format!(
+                "{place} names {name}, and a URL in a file is not followed; give it on the command line"
+            ));
+        }
         given.find(&name).or_else(|| hub::model(&name, "main")).ok_or_else(|| {
             format!(
                 "{place} names {name}, which is neither on disk nor in the Hugging Face cache; \
@@ -52,7 +74,7 @@ pub(crate) struct Source {
 pub(crate) fn given_data(path: Option<&PathBuf>, given: Given) -> Source {
     let named = path.map(|_| given.datasets()).unwrap_or_default();
     let is_it = |data: &&NamedData| {
-        let is_same = |found: &PathBuf| Some(found.canonicalize().ok()) == path.map(|path| path.canonicalize().ok());
+        let is_same = |found: &PathBuf| Some(store::canonical(found)) == path.map(|path| store::canonical(path));
         files_of(data, &given).iter().any(is_same)
     };
     let by_name = || named.iter().find(|data| path.is_some_and(|path| name(path) == name(data.source.name.as_ref())));
@@ -84,13 +106,14 @@ fn files_of(data: &NamedData, given: &Given) -> Vec<PathBuf> {
         return Vec::new();
     };
     let with_ending = |endings: &[&str]| {
-        let entries = [path.clone(), path.join("data"), path.join("train")].into_iter().flat_map(|it| it.read_dir());
+        let entries =
+            [path.clone(), path.join("data"), path.join("train")].into_iter().flat_map(|it| store::paths_in(&it));
         let has_ending = |file: &PathBuf| file.extension().is_some_and(|end| endings.iter().any(|it| end == *it));
-        entries.flatten().flatten().map(|entry| entry.path()).filter(has_ending).collect::<Vec<_>>()
+        entries.filter(has_ending).collect::<Vec<_>>()
     };
-    if !path.is_dir()
+    if !store::is_folder(&path)
         || !with_ending(&["parquet", "arrow", "feather"]).is_empty()
-        || path.join("dataset_dict.json").exists()
+        || store::exists(&path.join("dataset_dict.json"))
     {
         return vec![path];
     }

@@ -6,20 +6,21 @@ use std::path::{Path, PathBuf};
 use ckpt_audit_sdk::abi::Tables;
 use ckpt_audit_sdk::text::is_lora;
 use ckpt_audit_sdk::{Merged, Origin, Tensor};
+use ckpt_audit_store as store;
 
 use crate::discover::Input;
 use crate::load::{Opened, Scanned};
 
 /// The labels of the merged model and of its adapter, if the inputs are just those two.
 pub(crate) fn pair(inputs: &[(Input, Vec<Opened>)], base: Option<&Path>) -> Option<[PathBuf; 2]> {
-    let base = base?.canonicalize().ok()?;
+    let base = store::canonical(base?)?;
     let named = inputs.iter().flat_map(|(input, all)| {
-        all.iter().filter(move |opened| all.len() == 1 || opened.folder == input.path || input.path.is_file())
+        all.iter().filter(move |opened| all.len() == 1 || opened.folder == input.path || store::is_file(&input.path))
     });
     let is_adapter = |it: &&Opened| it.files.iter().flat_map(|file| &file.tensors).any(|tensor| is_lora(&tensor.name));
     let (adapters, models): (Vec<_>, Vec<_>) = named.partition(is_adapter);
     let ([adapter], [model]) = (&adapters[..], &models[..]) else { return None };
-    let is_base = [&model.label, &model.folder].iter().any(|path| path.canonicalize().is_ok_and(|it| it == base));
+    let is_base = [&model.label, &model.folder].iter().any(|path| store::canonical(path).is_some_and(|it| it == base));
     (!is_base).then(|| [model.label.clone(), adapter.label.clone()])
 }
 

@@ -2,6 +2,7 @@
 
 use ckpt_audit_data::{Dataset, ShownSequence, ShownToken};
 use ckpt_audit_recipe::Given;
+use ckpt_audit_store as store;
 use serde::Serialize;
 
 use crate::discover::discover;
@@ -43,7 +44,7 @@ pub fn show_row(request: &Request, number: u64) -> Result<RowView, String> {
         [only] => {
             let mut input = discover(&request.paths).remove(0);
             let first = open(&mut input).into_iter().next();
-            let bare = || only.is_dir().then(|| Opened { folder: only.clone(), ..Opened::default() });
+            let bare = || store::is_folder(only).then(|| Opened { folder: only.clone(), ..Opened::default() });
             Some(first.or_else(bare).ok_or_else(|| input.errors.join("; "))?)
         }
         _ => return Err("give one model with --row: its tokenizer reads the row".to_owned()),

@@ -1,97 +1,14 @@
-//! Runs of bytes in a file. They are read with `pread`, which keeps memory flat and, unlike a mapping,
-//! cannot kill the process when a trainer rewrites the file.
+//! Runs of bytes in a file.
 
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::sync::Arc;
-use std::time::SystemTime;
 
+use ckpt_audit_store::{OpenFile, Section};
 use flate2::read::DeflateDecoder;
 
 use crate::Fault;
 use crate::latin1::{Latin1Index, Latin1Reader};
-
-pub(crate) fn changed() -> io::Error {
-    io::Error::other("the file changed while it was being read; wait for its writer to finish, then run again")
-}
-
-#[derive(Clone, Debug)]
-pub struct OpenFile {
-    file: Arc<File>,
-    pub size: u64,
-    pub(crate) modified: Option<SystemTime>,
-}
-
-impl OpenFile {
-    pub fn open(path: &Path) -> io::Result<Self> {
-        // Opening a named pipe would wait for a writer.
-        let refusal = match path.metadata() {
-            Ok(metadata) if metadata.is_file() => None,
-            Ok(metadata) if metadata.is_dir() => {
-                Some("it is a folder, and not a regular file; put the file in its place")
-            }
-            Ok(_) => Some("it is not a regular file; save it to disk first"),
-            Err(error) if error.kind() == io::ErrorKind::NotFound && path.is_symlink() => {
-                Some("it links to a file that is gone; download or copy it again")
-            }
-            Err(error) => return Err(error),
-        };
-        if let Some(refusal) = refusal {
-            return Err(io::Error::other(refusal));
-        }
-        let file = File::open(path)?;
-        let metadata = file.metadata()?;
-        Ok(Self { file: Arc::new(file), size: metadata.len(), modified: metadata.modified().ok() })
-    }
-
-    /// Fills `out` from a range that was inside the file when it was opened.
-    pub fn read_at(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
-        let outcome = self.file.read_exact_at(out, offset);
-        outcome.map_err(|error| if error.kind() == io::ErrorKind::UnexpectedEof { changed() } else { error })
-    }
-
-    /// Up to `most` bytes from `offset`.
-    pub fn bytes(&self, offset: u64, most: u64) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; most.min(self.size.saturating_sub(offset)) as usize];
-        self.read_at(offset, &mut bytes).map(|()| bytes)
-    }
-
-    pub fn section(&self, range: Range<u64>) -> Section {
-        Section { file: self.clone(), range, position: 0 }
-    }
-}
-
-/// A range of a file, as a stream of its own.
-pub struct Section {
-    file: OpenFile,
-    range: Range<u64>,
-    position: u64,
-}
-
-impl Read for Section {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let offset = self.range.start.saturating_add(self.position);
-        let count = self.range.end.saturating_sub(offset).min(out.len() as u64) as usize;
-        self.file.read_at(offset, &mut out[..count])?;
-        self.position += count as u64;
-        Ok(count)
-    }
-}
-
-impl Seek for Section {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        let position = match to {
-            SeekFrom::Start(position) => Some(position),
-            SeekFrom::Current(change) => self.position.checked_add_signed(change),
-            SeekFrom::End(change) => (self.range.end - self.range.start).checked_add_signed(change),
-        };
-        self.position = position.ok_or(io::ErrorKind::InvalidInput)?;
-        Ok(self.position)
-    }
-}
 
 #[derive(Clone, Debug)]
 pub enum Encoding {
@@ -143,6 +60,16 @@ impl Blob {
             Encoding::Deflated { .. } => unreachable!("a compressed blob has no slices"),
         };
         Self::new(len, encoding)
+    }
+
+    /// Where in its file a range of it lies, or the least run that is known to hold that.
+    pub fn stored(&self, bytes: &Range<u64>) -> Option<Range<u64>> {
+        match &self.encoding {
+            Encoding::Plain { start } => Some(start + bytes.start..start + bytes.end),
+            Encoding::Deflated { stored } => Some(stored.clone()),
+            Encoding::Latin1 { index, start } => Some(index.stored(start + bytes.start..start + bytes.end)),
+            Encoding::Memory(_) => None,
+        }
     }
 
     /// How many of its bytes are held in memory.

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use ckpt_audit_sdk::{Observation, Observed, Role, Value};
+use ckpt_audit_store as store;
 
 use crate::{Checkpoint, Fault, json, roles, side};
 
@@ -37,7 +38,7 @@ pub fn open(folder: &Path) -> Vec<Checkpoint> {
         let path = folder.join(name);
         match name {
             _ if !lists(&manifest.metadata, name) => {}
-            _ if path.symlink_metadata().is_err() => manifest.observe(missing(name)),
+            _ if !store::is_taken(&path) => manifest.observe(missing(name)),
             UPDATED | BATCH => files.extend(damage_of(crate::open(&path))),
             ROWS => files.extend(damage_of(side::verify(&path))),
             _ if CONFIGS.contains(&name) => files.push(json::open(&path)),

@@ -1,8 +1,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use ckpt_audit_sdk::{Dtype, Observation, Role, Value};
+use ckpt_audit_store::Version;
 
 use crate::{Blob, Fault, OpenFile, Part};
 
@@ -63,14 +63,14 @@ pub struct Checkpoint {
     pub rank_files: Vec<Checkpoint>,
     /// For one of those: the rank that wrote it.
     pub rank: Option<u64>,
-    modified: Option<SystemTime>,
+    version: Version,
 }
 
 impl Checkpoint {
     pub(crate) fn read_with(path: &Path, read: impl FnOnce(&OpenFile, &mut Self) -> Result<(), Fault>) -> Self {
         let mut checkpoint = Self { path: path.to_owned(), ..Self::default() };
         let outcome = OpenFile::open(path).map_err(Fault::from).and_then(|file| {
-            (checkpoint.size, checkpoint.modified) = (file.size, file.modified);
+            (checkpoint.size, checkpoint.version) = (file.size, file.version().clone());
             let outcome = read(&file, &mut checkpoint);
             // What was read of a file as it changed, damage included, is true of neither version.
             match checkpoint.reopen() {
@@ -103,8 +103,8 @@ impl Checkpoint {
     /// Opens the file again, to read values.
     pub fn reopen(&self) -> io::Result<OpenFile> {
         let file = OpenFile::open(&self.path)?;
-        if (file.size, file.modified) != (self.size, self.modified) {
-            return Err(crate::blob::changed());
+        if *file.version() != self.version {
+            return Err(ckpt_audit_store::changed());
         }
         Ok(file)
     }

@@ -35,6 +35,13 @@ impl Latin1Index {
         self.stored.end += block.len() as u64;
     }
 
+    /// The blocks that spell a range of bytes.
+    pub(crate) fn stored(&self, bytes: Range<u64>) -> Range<u64> {
+        let blocks_to = |end: u64| self.before.partition_point(|&before| before < end) as u64;
+        let place = |block: u64| (self.stored.start + block * BLOCK).min(self.stored.end);
+        place(blocks_to(bytes.start + 1) - 1) - 1..place(blocks_to(bytes.end))
+    }
+
     pub(crate) fn decoded_len(&self) -> u64 {
         self.before[self.before.len() - 1]
     }
@@ -84,7 +91,7 @@ impl Latin1Reader {
         self.held = index.before[block]..index.before[block + 1];
         if count as u64 != self.held.end - self.held.start {
             self.held = 0..0;
-            return Err(crate::blob::changed().into());
+            return Err(ckpt_audit_store::changed().into());
         }
         Ok(())
     }

@@ -34,8 +34,9 @@ mod torch;
 mod widen;
 mod zip;
 
-pub use blob::{Blob, BlobReader, Encoding, OpenFile};
+pub use blob::{Blob, BlobReader, Encoding};
 pub use checkpoint::{Checkpoint, Format, StoredTensor, View};
+pub use ckpt_audit_store::OpenFile;
 pub use elements::{ElementReader, without_repeats};
 pub use fault::Fault;
 pub use foreign::foreign_format;

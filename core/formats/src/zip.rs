@@ -1,9 +1,10 @@
 //! The entries of a zip archive, which may be one of many in its file.
 
-use std::io::BufReader;
+use std::io::{BufReader, ErrorKind};
 use std::ops::Range;
 
 use zip::read::{ArchiveOffset, Config};
+use zip::result::ZipError;
 use zip::{CompressionMethod, ZipArchive};
 
 use crate::{Blob, Encoding, Fault, OpenFile, limits};
@@ -41,7 +42,10 @@ pub(crate) fn entries(file: &OpenFile, range: Range<u64>) -> Result<Vec<Blob>, F
     if count <= (range.end - range.start) / CENTRAL_HEADER {
         limits::check_count(count)?;
     }
-    let invalid = |error| Fault::malformed(format!("its zip directory is damaged: {error}"));
+    let invalid = |error| match error {
+        ZipError::Io(error) if error.kind() == ErrorKind::Other => Fault::Io(error),
+        error => Fault::malformed(format!("its zip directory is damaged: {error}")),
+    };
     let config = Config { archive_offset: ArchiveOffset::Known(0) };
     // A small buffer, since most reads are of one local header.
     let mut archive =
@@ -50,7 +54,12 @@ pub(crate) fn entries(file: &OpenFile, range: Range<u64>) -> Result<Vec<Blob>, F
         return Err(Fault::malformed("two of its zip entries have the same name"));
     }
     let mut blobs = Vec::with_capacity(archive.len());
-    for index in 0..archive.len() {
+    let directory = archive.metadata();
+    let local_header = |&index: &usize| {
+        let start = directory.entry(index).ok().and_then(|entry| entry.header_start().checked_add(range.start));
+        start.map(|start| start..start.saturating_add(LOCAL_HEADER))
+    };
+    for &index in file.fetching_ahead(&Vec::from_iter(0..archive.len()), local_header) {
         let entry = archive.by_index_raw(index).map_err(invalid)?;
         let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
         let start = entry.data_start().unwrap_or(u64::MAX).saturating_add(range.start);

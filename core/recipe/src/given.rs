@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use ckpt_audit_formats::Checkpoint;
 use ckpt_audit_sdk::{Recipe, Source};
+use ckpt_audit_store as store;
 
 use crate::layer::Layer;
 use crate::syntax::Document;
@@ -119,5 +120,5 @@ fn find(reference: &str, path: &Path) -> Option<PathBuf> {
     let above = path.ancestors().skip(2).map(|folder| folder.join(reference));
     let beside = [path.with_file_name(reference), PathBuf::from(reference)].into_iter().chain(above);
     let mut candidates = beside.chain(Path::new(reference).file_name().map(|name| path.with_file_name(name)));
-    candidates.find(|candidate| candidate.is_file())
+    candidates.find(|candidate| store::is_found(reference, candidate) && store::is_file(candidate))
 }

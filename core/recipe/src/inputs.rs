@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use ckpt_audit_sdk::{Setting, Source, Value};
+use ckpt_audit_store as store;
 
 use crate::Given;
 use crate::frameworks::Framework;
@@ -133,7 +134,7 @@ impl Given {
         let at_home = || Some(std::env::home_dir()?.join(name.strip_prefix("~/")?));
         let folders = self.configs.iter().flat_map(|config| config.ancestors().skip(1));
         let near = folders.filter(|folder| *folder != Path::new("/")).map(|folder| folder.join(name));
-        at_home().into_iter().chain([name.into()]).chain(near).find(|path| path.exists())
+        at_home().into_iter().chain([name.into()]).chain(near).find(|path| store::is_found(name, path))
     }
 
     fn named(&self, keys: &str) -> Option<Named> {

@@ -36,7 +36,7 @@ impl<'a> Worker<'a> {
     fn new(checkpoint: &'a Checkpoint, plan: &'a Plan, kernel: Kernel, job: &[Piece]) -> Self {
         let longest = job.iter().map(|piece| piece.bytes.end - piece.bytes.start).max().unwrap_or(0);
         let buffer = vec![0; longest.min(WINDOW as u64) as usize + PAGE];
-        Self { pieces: Pieces::new(checkpoint), plan, kernel, buffer, gathered: Vec::new() }
+        Self { pieces: Pieces::new(checkpoint, job), plan, kernel, buffer, gathered: Vec::new() }
     }
 
     fn scan(&mut self, piece: &Piece, progress: &(dyn Fn(u64) + Sync)) -> Result<Scanned, Fault> {

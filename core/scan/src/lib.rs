@@ -24,6 +24,7 @@ use std::collections::BTreeMap;
 
 use ckpt_audit_formats::{Checkpoint, Fault};
 use ckpt_audit_sdk::{Observation, Observed, Stats};
+use ckpt_audit_store as store;
 use crc32fast::Hasher;
 use rayon::prelude::*;
 
@@ -46,7 +47,7 @@ pub fn scan(
     scanner: &Scanner,
     progress: &(dyn Fn(u64) + Sync),
 ) -> Result<Vec<Vec<Option<Stats>>>, String> {
-    checkpoints.par_iter_mut().map(|checkpoint| scan_file(checkpoint, scanner, progress)).collect()
+    store::with_readers(|| checkpoints.par_iter_mut().map(|file| scan_file(file, scanner, progress)).collect())
 }
 
 fn scan_file(
@@ -79,7 +80,7 @@ fn scan_file(
     }
 
     // Values read from a file that was being rewritten describe neither its old nor its new contents.
-    if let Some(Err(changed)) = (!plan.jobs.is_empty()).then(|| checkpoint.reopen()) {
+    if let Some(Err(changed)) = (!plan.jobs.is_empty()).then(|| checkpoint.reopen()?.ask_if_changed()) {
         checkpoint.observe(Fault::from(changed));
         return Ok(vec![None; checkpoint.tensors.len()]);
     }

@@ -16,15 +16,21 @@ pub(crate) struct Scanned {
     pub parts: Vec<Tally>,
 }
 
-/// A file, opened when its first piece is read.
+/// The pieces of one job. Their file is opened when the first is read.
 pub(crate) struct Pieces<'a> {
     checkpoint: &'a Checkpoint,
     file: Option<OpenFile>,
+    /// Where they lie in it, if that is in their order and close together.
+    run: Option<Range<u64>>,
 }
 
 impl<'a> Pieces<'a> {
-    pub fn new(checkpoint: &'a Checkpoint) -> Self {
-        Self { checkpoint, file: None }
+    pub fn new(checkpoint: &'a Checkpoint, job: &[Piece]) -> Self {
+        let mut stored = job.iter().filter_map(|piece| checkpoint.blobs[piece.blob].stored(&piece.bytes));
+        let follow = |run: Range<u64>, next: Range<u64>| {
+            (run.end..run.end + WINDOW as u64).contains(&next.start).then_some(run.start..next.end)
+        };
+        Self { checkpoint, file: None, run: stored.next().and_then(|first| stored.try_fold(first, follow)) }
     }
 
     pub fn open(&mut self, piece: &Piece) -> Result<Windows<'a>, Fault> {
@@ -33,6 +39,7 @@ impl<'a> Pieces<'a> {
             unopened => unopened.insert(self.checkpoint.reopen()?),
         };
         let blob = &self.checkpoint.blobs[piece.blob];
+        file.will_stream(self.run.clone().or_else(|| blob.stored(&piece.bytes)).unwrap_or_default());
         let checksum = blob.crc.map(|_| Hasher::new());
         Ok(Windows { reader: BlobReader::new(file, blob), left: piece.bytes.clone(), checksum })
     }

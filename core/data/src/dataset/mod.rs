@@ -10,6 +10,7 @@ use std::sync::mpsc;
 use ckpt_audit_formats::OpenFile;
 use ckpt_audit_formats::delimited::Delimited;
 use ckpt_audit_sdk::{Data, Recipe, Row};
+use ckpt_audit_store as store;
 use rayon::prelude::*;
 
 use self::stamp::Stamp;
@@ -238,7 +239,7 @@ impl Dataset {
 impl Container {
     /// Also gives the path that stands for it, and its size.
     fn open(path: &Path) -> Result<(PathBuf, u64, Self), Error> {
-        let (path, size, container) = if path.is_dir() {
+        let (path, size, container) = if store::is_folder(path) {
             let table = Table::of_folder(path)?;
             (table.path.clone(), table.size(), Self::Table(table))
         } else {

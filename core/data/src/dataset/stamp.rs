@@ -1,8 +1,8 @@
 //! Tells whether the data is still what was opened.
 
-use std::fs::Metadata;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+
+use ckpt_audit_store as store;
 
 use crate::Error;
 use crate::table::shards;
@@ -10,15 +10,13 @@ use crate::table::shards;
 /// The state of a data file, or of each shard of a folder, at one moment.
 pub struct Stamp {
     path: PathBuf,
-    files: Vec<Option<[i64; 4]>>,
+    files: Vec<Option<store::Entry>>,
 }
 
 impl Stamp {
     pub fn of(path: &Path) -> Self {
-        let files = if path.is_dir() { shards(path).unwrap_or_default().1 } else { vec![path.to_owned()] };
-        // A writer can put the time of modification back, and not that of the change.
-        let state = |file: Metadata| [file.ino() as i64, file.size() as i64, file.ctime(), file.ctime_nsec()];
-        Self { path: path.to_owned(), files: files.iter().map(|file| file.metadata().ok().map(state)).collect() }
+        let files = if store::is_folder(path) { shards(path).unwrap_or_default().1 } else { vec![path.to_owned()] };
+        Self { path: path.to_owned(), files: files.iter().map(|file| store::entry(file).ok()).collect() }
     }
 
     /// What a read gave, unless the data has changed: then neither its rows nor its faults are those of the file.

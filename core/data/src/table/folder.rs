@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use ckpt_audit_sdk::text;
+use ckpt_audit_store as store;
 
 use crate::Error;
 use crate::model::read_json;
@@ -12,9 +13,9 @@ const OTHER_SPLITS: [&str; 6] = ["test", "validation", "valid", "val", "dev", "e
 /// The split's folder, and its files in the order of their rows.
 pub fn shards(folder: &Path) -> Result<(PathBuf, Vec<PathBuf>), Error> {
     let dict = folder.join("dataset_dict.json");
-    let folder = if dict.is_file() { training_split(&dict)? } else { folder.to_owned() };
+    let folder = if store::is_file(&dict) { training_split(&dict)? } else { folder.to_owned() };
     let state = folder.join("state.json");
-    let files = if state.is_file() || dict.is_file() { listed(&state)? } else { loose(&folder)? };
+    let files = if store::is_file(&state) || store::is_file(&dict) { listed(&state)? } else { loose(&folder)? };
     Ok((folder, files))
 }
 
@@ -43,7 +44,7 @@ fn listed(state: &Path) -> Result<Vec<PathBuf>, Error> {
 fn beside(index: &Path, name: &str) -> Result<PathBuf, Error> {
     let path = index.with_file_name(name);
     let cause = match Path::new(name).file_name() {
-        Some(plain) if plain == name && path.exists() => return Ok(path),
+        Some(plain) if plain == name && store::exists(&path) => return Ok(path),
         Some(plain) if plain == name => "is missing; copy the whole folder again",
         _ => "lies outside its folder; save the dataset again",
     };
@@ -53,7 +54,7 @@ fn beside(index: &Path, name: &str) -> Result<PathBuf, Error> {
 /// Shards with no index: a dataset's repository, the cache of `load_dataset`, or what Spark writes.
 fn loose(folder: &Path) -> Result<Vec<PathBuf>, Error> {
     let mut files = tables_in(folder)?;
-    if let Some(inner) = ["data", "train"].map(|name| folder.join(name)).iter().find(|inner| inner.is_dir())
+    if let Some(inner) = ["data", "train"].map(|name| folder.join(name)).iter().find(|inner| store::is_folder(inner))
         && files.is_empty()
     {
         files = tables_in(inner)?;
@@ -80,8 +81,8 @@ fn loose(folder: &Path) -> Result<Vec<PathBuf>, Error> {
 }
 
 fn tables_in(folder: &Path) -> Result<Vec<PathBuf>, Error> {
-    let entries = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut files: Vec<PathBuf> = entries.map_err(|cause| Error::new(folder, cause))?;
+    let entries = store::list(folder).map_err(|cause| Error::new(folder, cause))?;
+    let mut files: Vec<_> = entries.into_iter().map(|(path, _)| path).collect();
     files.retain(|file| {
         let is_table = file.extension().is_some_and(|end| ["parquet", "arrow", "feather"].iter().any(|it| end == *it));
         is_table && !["cache-", ".", "_"].iter().any(|start| stem(file).starts_with(start))

@@ -1,16 +1,18 @@
 //! One Parquet or Arrow file, as batches of columns.
 
 use std::fmt::Display;
-use std::fs::File;
 use std::io::{BufReader, Seek};
 use std::path::{Path, PathBuf};
 
 use arrow_array::RecordBatch;
 use arrow_ipc::reader::{FileReader, StreamReader};
+use bytes::Bytes;
 use ckpt_audit_formats::OpenFile;
 use ckpt_audit_sdk::text;
+use ckpt_audit_store as store;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::file::metadata::RowGroupMetaData;
+use parquet::file::reader::{ChunkReader, Length};
 
 use super::cells;
 use super::guard::catching_panics;
@@ -97,19 +99,19 @@ impl Shard {
     }
 
     fn decoder(&self) -> Result<Decoder, Cause> {
-        let (file, size) = (File::open(&self.path)?, self.size);
+        let (file, size) = (OpenFile::open(&self.path)?, self.size);
         Ok(match self.kind {
             Kind::Parquet => parquet(file, size)?,
             Kind::ArrowFile => {
-                check_blocks(&OpenFile::open(&self.path)?)?;
-                let mut reader = FileReader::try_new(file, None)?;
+                check_blocks(&file)?;
+                let mut reader = FileReader::try_new(file.section(0..size), None)?;
                 Box::new(move || {
                     let Some(batch) = reader.next().transpose()? else { return Ok(None) };
                     Ok(Some((batch, reader.get_mut().stream_position()?)))
                 })
             }
             Kind::ArrowStream => {
-                let mut reader = StreamReader::try_new(BufReader::new(file), None)?;
+                let mut reader = StreamReader::try_new(BufReader::new(file.section(0..size)), None)?;
                 Box::new(move || match (reader.next().transpose()?, reader.get_mut().stream_position()?) {
                     (None, read) if read < size => Err(format!("its rows end at byte {read} of {size}").into()),
                     (batch, read) => Ok(batch.map(|batch| (batch, read))),
@@ -119,8 +121,31 @@ impl Shard {
     }
 }
 
-fn parquet(file: File, size: u64) -> Result<Decoder, Cause> {
-    let builder = ParquetRecordBatchReaderBuilder::try_new(file)?;
+struct Pages(OpenFile);
+
+impl Length for Pages {
+    fn len(&self) -> u64 {
+        self.0.size
+    }
+}
+
+impl ChunkReader for Pages {
+    type T = BufReader<store::Section>;
+
+    fn get_read(&self, start: u64) -> parquet::errors::Result<Self::T> {
+        Ok(BufReader::new(self.0.section(start.min(self.0.size)..self.0.size)))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<Bytes> {
+        match self.0.bytes(start, length as u64)? {
+            bytes if bytes.len() == length => Ok(bytes.into()),
+            _ => Err(parquet::errors::ParquetError::EOF("a page lies past the end of the file".to_owned())),
+        }
+    }
+}
+
+fn parquet(file: OpenFile, size: u64) -> Result<Decoder, Cause> {
+    let builder = ParquetRecordBatchReaderBuilder::try_new(Pages(file))?;
     let groups = builder.metadata().row_groups();
     let total = groups.iter().fold(0u64, |total, group| total.saturating_add(group.num_rows().unsigned_abs()));
     let widest = groups.iter().map(decoded_row_size).fold(1.0, f64::max);

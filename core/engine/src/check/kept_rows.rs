@@ -10,6 +10,7 @@ use std::rc::Rc;
 
 use ckpt_audit_formats::OpenFile;
 use ckpt_audit_sdk::Row;
+use ckpt_audit_store as store;
 
 use super::row_codec;
 use crate::Progress;
@@ -112,14 +113,16 @@ fn fingerprint(subject: &Subject) -> Option<u64> {
 }
 
 fn hash_of_files(folder: &Path, takes_all: bool) -> Option<u64> {
-    let folder = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
-    let entries = if folder.exists() { folder.read_dir().ok()?.collect::<Result<_, _>>().ok()? } else { Vec::new() };
+    let entries = match store::list(folder) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
+        listed => listed.ok()?,
+    };
     let mut sum = 0u64;
-    for entry in entries {
-        let name = entry.file_name().to_string_lossy().into_owned();
+    for (path, kind) in entries {
+        let name = crate::discover::name(&path);
         let is_read = TOKENIZER_FILES.iter().any(|part| name.contains(part)) && name != "adapter_config.json";
-        if (takes_all || is_read) && entry.path().is_file() {
-            let file = OpenFile::open(&entry.path()).ok()?;
+        if (takes_all || is_read) && kind == store::Kind::File {
+            let file = OpenFile::open(&path).ok()?;
             let mut hasher = DefaultHasher::new();
             (name, file.size).hash(&mut hasher);
             if file.size <= LARGEST_TOKENIZER_FILE {

@@ -10,10 +10,12 @@ use std::path::Path;
 use ckpt_audit_formats::{Checkpoint, shell};
 use ckpt_audit_sdk::abi::Tables;
 use ckpt_audit_sdk::{Loading, Role, Severity, Tensor};
+use ckpt_audit_store as store;
 use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::load::Scanned;
+use crate::locate::add_failed_requests;
 use crate::single::the_checkpoint;
 use crate::supplier::StoredTensors;
 use crate::{Device, Progress, Request, Skipped, base};
@@ -108,7 +110,8 @@ pub fn diff(request: &Request, progress: &dyn Progress) -> Result<Diff, String> 
     let sizes = compared.values().flatten().map(|it| it.numel().saturating_mul(it.dtype.size() as u64));
     progress.start("comparing", sizes.fold(0, u64::saturating_add));
     let each_once = Vec::from_iter(compared).into_par_iter().with_max_len(1);
-    let distances: HashMap<_, _> = each_once.map(|(key, it)| (key, distance::measure(it, &stored, progress))).collect();
+    let distances: HashMap<_, _> =
+        store::with_readers(|| each_once.map(|(key, it)| (key, distance::measure(it, &stored, progress))).collect());
     let paired = |side: usize| pairs.iter().filter_map(move |pair| pair[1 - side].and(pair[side]));
     let kept = [0, 1].map(|side| paired(side).map(|it| stored[side].identity(it.index)).collect::<HashSet<_>>());
     let is_kept = |side: usize, tensor: &Tensor| {
@@ -124,6 +127,7 @@ pub fn diff(request: &Request, progress: &dyn Progress) -> Result<Diff, String> 
         difference.severity = harm::severity_of(&difference, is_kept);
         diff.tensors.push(difference);
     }
+    add_failed_requests(&mut diff.errors);
     Ok(diff)
 }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use ckpt_audit_formats::shards::{self, ShardName, is_index_name};
 use ckpt_audit_formats::{RankSet, Stack, json};
+use ckpt_audit_store as store;
 
 use super::names::{COMPANION_STEMS, MODEL_STEMS, extension, has_stem, is_byproduct, name, state_kind};
 use super::{Candidate, Expectation, Unit};
@@ -133,5 +134,5 @@ fn give_numbered_state(units: &mut Vec<Unit>, companions: &mut Vec<Candidate>) {
 
 /// Whatever has the name, so that a broken link or a folder in the file's place is noticed.
 fn sidecar(folder: &Path, name: &str, expectation: Expectation) -> Option<Candidate> {
-    Some(Candidate { path: folder.join(name), expectation }).filter(|file| file.path.symlink_metadata().is_ok())
+    Some(Candidate { path: folder.join(name), expectation }).filter(|file| store::is_taken(&file.path))
 }

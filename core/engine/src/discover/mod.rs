@@ -6,10 +6,12 @@ mod names;
 mod walk;
 
 use std::collections::{HashMap, HashSet};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use ckpt_audit_formats::shards::is_index_name;
 use ckpt_audit_formats::{Checkpoint, RankSet, side};
+use ckpt_audit_store::{self as store, Kind};
 
 pub(crate) use exports::Unread;
 use group::{group, take_rank_sets};
@@ -70,9 +72,12 @@ pub(crate) fn discover(paths: &[PathBuf]) -> Vec<Input> {
     let (mut seen, mut by_folder) = (HashSet::new(), HashMap::new());
     for path in paths {
         let mut input = Input { path: path.clone(), ..Input::default() };
-        match path.metadata() {
+        match store::entry(path) {
+            Err(error) if store::is_url(path) && error.kind() != ErrorKind::NotFound => {
+                input.errors.push(format!("{}: {error}", path.display()));
+            }
             Err(error) => input.errors.push(format!("{}: {error}; check the path", path.display())),
-            Ok(metadata) if metadata.is_dir() => walk(&mut input),
+            Ok(entry) if entry.kind == Kind::Folder => store::with_readers(|| walk(&mut input)),
             Ok(_) if !seen.insert(path) => continue,
             Ok(_) => {
                 let place = *by_folder.entry(path.parent()).or_insert(inputs.len());

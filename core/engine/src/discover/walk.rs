@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use ckpt_audit_formats::{RankSet, Stack, Weights, foreign_format, side, weights_in};
 use ckpt_audit_sdk::text::list;
-use walkdir::{DirEntry, WalkDir};
+use ckpt_audit_store::{self as store, Kind};
+use rayon::prelude::*;
 
 use super::group::{group, take_rank_sets};
 use super::names::{
@@ -40,27 +41,10 @@ fn folder_at<'a>(folders: &'a mut Folders, path: &Path) -> &'a mut Folder {
 pub(super) fn walk(input: &mut Input) {
     let mut folders = Folders::new();
     input.folders.push(input.path.components().as_path().to_owned());
-    // The Hugging Face cache links each file of a snapshot to a blob.
-    let walk = WalkDir::new(&input.path).min_depth(1).follow_links(true).sort_by_file_name().into_iter();
-    for entry in walk.filter_entry(is_wanted) {
-        let path = match entry {
-            Ok(entry) if entry.file_type().is_dir() && !stands_for_a_file(entry.path()) => {
-                input.folders.extend(Some(entry.into_path()).filter(|folder| is_save_folder(folder)));
-                continue;
-            }
-            Ok(entry) => entry.into_path(),
-            Err(error) if error.loop_ancestor().is_some() => continue,
-            Err(error) => match error.path().filter(|path| path.is_symlink() && !path.exists()) {
-                Some(broken) if is_hidden(broken) => continue,
-                Some(broken) => broken.to_owned(),
-                None => {
-                    let cause = error.io_error().map_or(error.to_string(), ToString::to_string);
-                    input.errors.push(format!("{}: {cause}", error.path().unwrap_or(&input.path).display()));
-                    continue;
-                }
-            },
-        };
-        match sort(&path) {
+    for (path, sorted) in under(&input.path, &[]) {
+        match sorted {
+            Sorted::Folder => input.folders.extend(Some(path).filter(|folder| is_save_folder(folder))),
+            Sorted::Unlisted(error) => input.errors.push(format!("{}: {error}", path.display())),
             Sorted::Candidate(expectation) => {
                 let folder = folder_at(&mut folders, path.parent().unwrap_or(Path::new("")));
                 folder.candidates.push(Candidate { path, expectation });
@@ -92,6 +76,26 @@ pub(super) fn walk(input: &mut Input) {
     }
 }
 
+/// All that is in a folder and its subfolders, in order. Links are followed, since the Hugging Face cache is made of
+/// them, but not back to a folder `around` this one.
+fn under(folder: &Path, around: &[PathBuf]) -> Vec<(PathBuf, Sorted)> {
+    let own = store::canonical(folder).unwrap_or_default();
+    let entries = match store::list(folder) {
+        _ if around.contains(&own) => return Vec::new(),
+        Ok(_) if !around.is_empty() && store::exists(&folder.join("pyvenv.cfg")) => return Vec::new(),
+        Ok(entries) => entries,
+        Err(error) => return vec![(folder.to_owned(), Sorted::Unlisted(error))],
+    };
+    let around = [around, &[own]].concat();
+    let visit = |(path, kind): (PathBuf, Kind)| match kind {
+        Kind::Folder if !stands_for_a_file(&path) => under(&path, &around),
+        _ => vec![(path.clone(), sort(&path))],
+    };
+    let inside: Vec<_> =
+        entries.into_par_iter().filter(|(path, kind)| is_wanted(path, *kind)).flat_map_iter(visit).collect();
+    (around.len() > 1).then(|| (folder.to_owned(), Sorted::Folder)).into_iter().chain(inside).collect()
+}
+
 /// Trainers put a save's rank files in a subfolder, and the rest of it beside that. This makes them one again.
 fn adopt_rank_sets(folders: &mut Folders, root: &Path) {
     let mut by_parent: BTreeMap<PathBuf, Vec<(PathBuf, Stack)>> = BTreeMap::new();
@@ -103,7 +107,7 @@ fn adopt_rank_sets(folders: &mut Folders, root: &Path) {
     for (parent, children) in by_parent {
         let beside = &folder_at(folders, &parent).candidates;
         let has_state = beside.iter().any(|file| has_stem(&file.path, COMPANION_STEMS).is_some())
-            || parent.join("trainer_state.json").is_file();
+            || store::is_file(&parent.join("trainer_state.json"));
         let stem = |path: &Path| name(path).trim_end_matches(|c: char| c == '_' || c.is_ascii_digit()).to_owned();
         let mut alike: BTreeMap<String, usize> = BTreeMap::new();
         children.iter().for_each(|(child, _)| *alike.entry(stem(child)).or_default() += 1);
@@ -121,26 +125,23 @@ fn adopt_rank_sets(folders: &mut Folders, root: &Path) {
     }
 }
 
-fn is_hidden(path: &Path) -> bool {
-    name(path).starts_with('.') && name(path) != ".metadata"
-}
-
-fn is_wanted(entry: &DirEntry) -> bool {
-    let (path, name) = (entry.path(), name(entry.path()));
-    let is_cache_blobs = || name == "blobs" && path.with_file_name("snapshots").is_dir();
-    match entry.file_type().is_dir() {
-        true => !name.starts_with('.') && !path.join("pyvenv.cfg").exists() && !is_cache_blobs(),
-        false => !is_hidden(path),
+fn is_wanted(path: &Path, kind: Kind) -> bool {
+    match name(path).as_str() {
+        ".metadata" => kind != Kind::Folder,
+        "blobs" if kind == Kind::Folder => !store::is_folder(&path.with_file_name("snapshots")),
+        name => !name.starts_with('.'),
     }
 }
 
 /// Mounting a file that does not exist leaves a folder. A full one, such as `last.ckpt/`, may be a save of many files.
 fn stands_for_a_file(folder: &Path) -> bool {
-    let is_empty = || folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+    let is_empty = || store::list(folder).is_ok_and(|entries| entries.is_empty());
     side::is_side_file(&name(folder)) || expectation_of(folder) == Some(Expectation::Checkpoint) && is_empty()
 }
 
 enum Sorted {
+    Folder,
+    Unlisted(std::io::Error),
     Candidate(Expectation),
     Foreign(&'static str),
     Side,
@@ -159,8 +160,8 @@ fn sort(path: &Path) -> Sorted {
         (Ok(Some(Weights::Readable)), _) => Sorted::Candidate(expectation.unwrap_or(Expectation::Checkpoint)),
         (Ok(Some(Weights::Foreign(format))), _) | (_, Some(format)) => Sorted::Foreign(format),
         // What cannot be opened cannot be shown to be something else.
-        (Err(_), _) if expectation.is_some() && path.is_file() => Sorted::Candidate(Expectation::Checkpoint),
-        (Err(_), _) if path.extension().is_none() && path.is_file() && is_named_as_weights(path) => {
+        (Err(_), _) if expectation.is_some() && store::is_file(path) => Sorted::Candidate(Expectation::Checkpoint),
+        (Err(_), _) if path.extension().is_none() && store::is_file(path) && is_named_as_weights(path) => {
             Sorted::Candidate(Expectation::Checkpoint)
         }
         _ => expectation.map_or(Sorted::Other, Sorted::Candidate),

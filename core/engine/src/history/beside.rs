@@ -1,11 +1,10 @@
 //! Finds the files that loggers write near a run's saves.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use ckpt_audit_formats::log::Log;
 use ckpt_audit_sdk::Series;
-use walkdir::WalkDir;
+use ckpt_audit_store::{self as store, Kind};
 
 use super::logs::TRAINERS;
 use crate::discover::{name, natural_order, words};
@@ -40,7 +39,7 @@ pub(super) fn first_logs(saves: &Path, mut read: impl FnMut(&Found) -> Option<Lo
         if let Some(log) = log_in(folder, &mut read) {
             return vec![log];
         }
-        let of_logs = entries(folder).into_iter().filter(|path| has_word(path, FOLDER_WORDS) && path.is_dir());
+        let of_logs = entries(folder).into_iter().filter(|path| has_word(path, FOLDER_WORDS) && store::is_folder(path));
         let logs: Vec<_> = of_logs.flat_map(|inner| logs_under(&inner, &mut read)).collect();
         if !logs.is_empty() {
             return logs;
@@ -51,16 +50,17 @@ pub(super) fn first_logs(saves: &Path, mut read: impl FnMut(&Found) -> Option<Lo
 
 /// One for each folder that has a log, but for those of evaluation, and for folders inside one that has.
 pub(super) fn logs_under(root: &Path, mut read: impl FnMut(&Found) -> Option<Log>) -> Vec<Log> {
-    let mut logs = BTreeMap::<PathBuf, Log>::new();
-    let folders = WalkDir::new(root).max_depth(DEPTH - 1).sort_by_file_name().into_iter();
-    let is_wanted =
-        |it: &walkdir::DirEntry| it.depth() == 0 || it.file_type().is_dir() && !has_word(it.path(), EVALUATION_WORDS);
-    for folder in folders.filter_entry(is_wanted).flatten().map(walkdir::DirEntry::into_path) {
-        if !logs.keys().any(|outer| folder.starts_with(outer)) {
-            logs.extend(log_in(&folder, &mut read).map(|log| (folder, log)));
-        }
+    logs_within(root, DEPTH, &mut read)
+}
+
+fn logs_within(folder: &Path, depth: usize, read: &mut impl FnMut(&Found) -> Option<Log>) -> Vec<Log> {
+    if let Some(log) = log_in(folder, read) {
+        return vec![log];
     }
-    logs.into_values().collect()
+    let inner = store::list(folder).into_iter().flatten();
+    let wanted = inner.filter(|(path, kind)| depth > 1 && *kind == Kind::Folder && !has_word(path, EVALUATION_WORDS));
+    // A link such as `latest` would find one log twice.
+    wanted.filter(|(path, _)| !path.is_symlink()).flat_map(|(path, _)| logs_within(&path, depth - 1, read)).collect()
 }
 
 /// Several loggers in one folder wrote the same run. The one with most losses tells it best.
@@ -71,9 +71,10 @@ fn log_in(folder: &Path, read: &mut impl FnMut(&Found) -> Option<Log>) -> Option
         is_text && is_named || matches!(name(path).as_str(), TRAINERS | "log.txt")
     };
     let files = entries(folder).into_iter().filter(|path| is_event_file(path) || is_text_log(path));
-    let (mut events, others): (Vec<_>, Vec<_>) = files.filter(|path| path.is_file()).partition(|it| is_event_file(it));
+    let (mut events, others): (Vec<_>, Vec<_>) =
+        files.filter(|path| store::is_file(path)).partition(|it| is_event_file(it));
     // Their names begin with the time, and an empty one's writer has yet to flush.
-    events.retain(|path| path.metadata().is_ok_and(|file| file.len() > 0));
+    events.retain(|path| store::entry(path).is_ok_and(|file| file.version.size > 0));
     let all = others.into_iter().map(|path| vec![path]).chain(Some(events).filter(|events| !events.is_empty()));
     // A summary such as `train_results.json` has a loss too, and no series.
     let points = |log: &Log| log.get(Series::LOSS).or(log.series.first()).map_or(0, |series| series.steps.len());
@@ -81,8 +82,7 @@ fn log_in(folder: &Path, read: &mut impl FnMut(&Found) -> Option<Log>) -> Option
 }
 
 fn entries(folder: &Path) -> Vec<PathBuf> {
-    let listed = if folder.as_os_str().is_empty() { Path::new(".") } else { folder }.read_dir();
-    let mut paths: Vec<_> = listed.into_iter().flatten().flatten().map(|it| folder.join(it.file_name())).collect();
+    let mut paths: Vec<_> = store::paths_in(folder).collect();
     paths.sort_by_cached_key(|path| natural_order(path));
     paths
 }

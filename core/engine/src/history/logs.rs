@@ -7,6 +7,7 @@ use std::rc::Rc;
 use ckpt_audit_formats::log::Log;
 use ckpt_audit_sdk::text::list;
 use ckpt_audit_sdk::{Origin, Series, Value};
+use ckpt_audit_store as store;
 
 use super::beside::{self, Found};
 use crate::load::Opened;
@@ -95,7 +96,7 @@ fn read_given(path: &Path) -> Result<Log, String> {
     const WANTED: &str = "give --log a trainer_state.json, a TensorBoard event file or its folder, CSV or JSON Lines";
     let failed = |(path, fault): (PathBuf, _)| format!("{}: {fault}; {WANTED}", path.display());
     let mut failure = None;
-    let mut logs = match path.is_dir() {
+    let mut logs = match store::is_folder(path) {
         false => vec![Log::read(&[path.to_owned()]).map_err(failed)?],
         true => beside::logs_under(path, |found| {
             Log::read(found).map_err(|fault| failure = Some(failed(fault))).ok().filter(Log::is_of_training)

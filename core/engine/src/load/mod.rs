@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use ckpt_audit_formats::{Checkpoint, Format, RankSet, json, pair_codes_and_scales, shards, side};
 use ckpt_audit_sdk::{Observation, Observed};
+use ckpt_audit_store as store;
 use rayon::prelude::*;
 
 use crate::discover::{
@@ -43,12 +44,16 @@ pub(crate) fn open(input: &mut Input) -> Vec<Opened> {
 
 /// For a command that wants one checkpoint, whatever else is there.
 pub(crate) fn open_readable(input: &mut Input) -> Vec<Opened> {
+    store::with_readers(|| open_units(input))
+}
+
+fn open_units(input: &mut Input) -> Vec<Opened> {
     let steps = crate::captured::take(input);
     let units = std::mem::take(&mut input.units);
     let mut units: Vec<_> = units.into_iter().map(|unit| open_unit(unit, input)).collect();
     input.passed_over.extend(input.unread.iter().map(|file| format!("{}: {}", file.path.display(), file.reason)));
     add_side_files(&input.side_files, &mut units, &steps);
-    if input.path.is_dir() {
+    if store::is_folder(&input.path) {
         add_weightless_saves(input, &mut units, &steps);
         units.iter_mut().for_each(|unit| writing::excuse(&mut unit.files, &unit.folder));
     }
@@ -137,7 +142,7 @@ fn open_unit(unit: Unit, input: &mut Input) -> Opened {
         let paths: Vec<_> = shards::named_by(&index)
             .iter()
             .map(|name| index.path.with_file_name(name))
-            .filter(|path| path.symlink_metadata().is_ok())
+            .filter(|path| store::is_taken(path))
             .collect();
         files = paths.par_iter().map(|path| ckpt_audit_formats::open(path)).collect();
         shards::compare_with_index(&mut index, &files);

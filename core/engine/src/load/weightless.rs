@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use ckpt_audit_formats::{Checkpoint, Format};
+use ckpt_audit_store as store;
 
 use super::Opened;
 use crate::discover::{Input, is_result, is_save_folder, state_kind};
@@ -26,7 +27,7 @@ pub(super) fn folders(input: &Input, units: &[Opened]) -> Vec<PathBuf> {
     }
 
     let was_begun = |folder: &Path| {
-        let has = |name: &str| folder.join(name).exists();
+        let has = |name: &str| store::exists(&folder.join(name));
         let (states, is_named) = (states.get(folder).map_or(0, HashSet::len), is_save_folder(folder));
         let is_given = folder == input.path;
         let is_trainers = has("trainer_state.json") || has("training_args.bin");

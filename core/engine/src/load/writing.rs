@@ -1,4 +1,4 @@
-//! Tells a save that is still being written from one that was cut short.
+//! Tells a save on disk that is still being written from one that was cut short. A store shows no half-written file.
 
 use std::collections::HashSet;
 use std::fs;

@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 
 use ckpt_audit_sdk::Value;
+use ckpt_audit_store as store;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tempfile::TempDir;
@@ -78,7 +79,7 @@ impl Progress for Silent {
 
 /// Refuses a policy, config or plugin now, and not after the model has loaded.
 pub fn check_options(request: &Request, plugins: &Plugins) -> Result<(), String> {
-    let is_absent = |path: &&PathBuf| !path.exists();
+    let is_absent = |path: &&PathBuf| !store::exists(path);
     if let Some(path) = request.data.iter().chain(&request.base).find(is_absent) {
         return Err(format!("{}: there is no such file or folder; check the path", path.display()));
     }

@@ -11,6 +11,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use ckpt_audit_sdk::Severity;
+use ckpt_audit_store as store;
 use serde::Serialize;
 
 use crate::{Audited, Finding};
@@ -125,7 +126,7 @@ fn judge(moment: &Moment, missing: Vec<String>, damage: &HashMap<&str, Vec<&Find
         let is_sound = unfinished.is_empty() && !contents.files.iter().any(|file| file.is_damaged);
         *is_whole || is_sound && !contents.damaged_strays.is_empty()
     };
-    let is_marked = moment.pieces.iter().any(|piece| piece.path.join(UNFINISHED_MARK).exists());
+    let is_marked = moment.pieces.iter().any(|piece| store::exists(&piece.path.join(UNFINISHED_MARK)));
     let worst = findings.iter().filter(|finding| finding.rule != INCOMPLETE_SAVE).map(|finding| finding.severity).max();
     let parts: Vec<_> = moment.pieces.iter().map(|piece| piece.path.display().to_string()).collect();
     Save {

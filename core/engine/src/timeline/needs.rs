@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use ckpt_audit_store as store;
+
 use super::contents::Held;
 use super::names::Name;
 use super::pieces::Piece;
@@ -44,7 +46,7 @@ pub(super) fn lacking(run: &[Moment]) -> Vec<Vec<String>> {
         let mut names: Vec<_> =
             unmet.map(|(_, (_, called))| called.replace('\0', first.digits().unwrap_or("N"))).collect();
         // Trainer writes its log last, so even a run's only save shows whether it was finished.
-        let has = |name: &str| first.path.join(name).exists();
+        let has = |name: &str| store::exists(&first.path.join(name));
         names.extend((is_save_folder(first.path) && has("training_args.bin") && !has(LOG)).then(|| LOG.to_owned()));
         names.sort();
         names.dedup();

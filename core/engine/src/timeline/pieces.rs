@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use ckpt_audit_store as store;
+
 use super::names::Name;
 use crate::Audited;
 use crate::discover::{is_byproduct, name, state_kind};
@@ -52,13 +54,13 @@ pub(super) fn find<'a>(given: &[PathBuf], checkpoints: &'a [Audited]) -> Vec<Pie
     let around = |audited: &'a Audited| {
         let path = Path::new(&audited.path);
         let is_given = |it: &&Path| it.ancestors().any(|outer| given.contains(outer));
-        let folder = path.parent().filter(|folder| given.contains(path) && path.is_file() && !is_given(folder));
+        let folder = path.parent().filter(|folder| given.contains(path) && store::is_file(path) && !is_given(folder));
         path.ancestors().take_while(is_given).chain(folder).collect::<Vec<_>>()
     };
     let mut all = BTreeMap::new();
     for (audited, path) in checkpoints.iter().flat_map(|it| around(it).into_iter().map(move |path| (it, path))) {
         let new = || {
-            let is_file = path.is_file();
+            let is_file = store::is_file(path);
             let name = Name::new(&name(path), is_file);
             Piece { path, is_file, number: name.counted(), name, checkpoints: Vec::new() }
         };

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use ckpt_audit_store as store;
+
 use super::names::Name;
 use crate::discover::{is_byproduct, name};
 
@@ -21,7 +23,7 @@ impl Place {
     /// By the innermost part of the path that has a count in it, which is the checkpoint or a folder close above.
     pub fn of(label: &Path) -> Option<Self> {
         let at = |save: &Path| {
-            let own = Name::new(&name(save), save.is_file());
+            let own = Name::new(&name(save), save == label && store::is_file(save));
             let only = || Some(own.numbers()).filter(|all| all.len() == 1 && save == label)?.pop();
             let number = own.counted().or_else(|| only().filter(|number| own.may_count(number)))?;
             let within: PathBuf = label.strip_prefix(save).ok()?.to_owned();

@@ -104,7 +104,7 @@ impl From<DriverError> for Stop {
 type Numbered = (usize, Result<Scanned, Fault>);
 
 struct Reader<'a> {
-    pieces: Pieces<'a>,
+    checkpoint: &'a Checkpoint,
     plan: &'a Plan,
     kernel: &'a TallyKernel,
     batches: &'a mut Batches,
@@ -116,8 +116,7 @@ struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     fn new(checkpoint: &'a Checkpoint, plan: &'a Plan, kernel: &'a TallyKernel, batches: &'a mut Batches) -> Self {
-        let pieces = Pieces::new(checkpoint);
-        Self { pieces, plan, kernel, batches, totals: Vec::new(), window: Vec::new(), gathered: Vec::new() }
+        Self { checkpoint, plan, kernel, batches, totals: Vec::new(), window: Vec::new(), gathered: Vec::new() }
     }
 
     fn scan(
@@ -127,10 +126,11 @@ impl<'a> Reader<'a> {
     ) -> Result<Vec<Numbered>, DriverError> {
         let mut read = Vec::new();
         for job in jobs {
+            let mut pieces = Pieces::new(self.checkpoint, &self.plan.jobs[job]);
             for piece in &self.plan.jobs[job] {
                 let totals = self.totals.len()..self.totals.len() + piece.footprints.len();
                 self.totals.resize(totals.end, Tally::default());
-                match self.read_piece(piece, totals.clone(), progress) {
+                match self.read_piece(&mut pieces, piece, totals.clone(), progress) {
                     Ok(checksum) => read.push((job, Ok((checksum, totals)))),
                     Err(Stop::File(fault)) => read.push((job, Err(fault))),
                     Err(Stop::Device(error)) => return Err(error),
@@ -144,6 +144,7 @@ impl<'a> Reader<'a> {
 
     fn read_piece(
         &mut self,
+        pieces: &mut Pieces,
         piece: &Piece,
         totals: Range<usize>,
         progress: &dyn Fn(u64),
@@ -154,7 +155,7 @@ impl<'a> Reader<'a> {
         let most_tiles = footprints.len() * WINDOW.div_ceil(TILE_BYTES);
         let is_direct = (1..=MOST_TILES).contains(&most_tiles)
             && footprints.iter().all(|(footprint, _)| footprint.is_one_run() && Tile::takes(footprint.dtype));
-        let mut windows = self.pieces.open(piece)?;
+        let mut windows = pieces.open(piece)?;
         while let Some(len) = windows.next_len() {
             match is_direct {
                 true => self.read_direct(&mut windows, (len, most_tiles), &footprints),

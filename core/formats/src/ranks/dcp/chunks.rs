@@ -9,6 +9,9 @@ use ckpt_audit_sdk::{Observation, Observed, Value};
 use crate::pickle::Budget;
 use crate::{Checkpoint, Fault, Format, OpenFile, StoredTensor, limits, sniff, torch, zip};
 
+/// About what an archive has on either side of its one tensor.
+const HEADERS: u64 = 2048;
+
 /// The item that some bytes belong to.
 pub(super) struct Wanted<'a> {
     pub name: &'a str,
@@ -34,7 +37,12 @@ pub(super) fn read(path: &Path, wanted: &[Wanted]) -> (Checkpoint, Vec<Option<Co
             return Err(Fault::malformed(format!(".metadata gives {} and {} the same bytes", first.name, second.name)));
         }
         let (mut budget, mut globals, mut first_fault) = (Budget::default(), BTreeMap::new(), None);
-        for Wanted { name, bytes } in wanted.iter().take_while(|wanted| wanted.bytes.end <= file.size) {
+        let ends = |Wanted { bytes, .. }: &Wanted| {
+            [bytes.start..bytes.start.saturating_add(HEADERS), bytes.end.saturating_sub(HEADERS)..bytes.end]
+        };
+        for Wanted { name, bytes } in
+            file.fetching_ahead(wanted, ends).take_while(|wanted| wanted.bytes.end <= file.size)
+        {
             let mut archive = Checkpoint::default();
             archive.size = bytes.end - bytes.start;
             let outcome = read_archive(file, bytes, &mut budget, &mut archive).err().map(Observation::from);

@@ -4,11 +4,13 @@ mod chunks;
 mod index;
 mod tree;
 
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 
 use ckpt_audit_sdk::text::{grouped, list};
 use ckpt_audit_sdk::{Dtype, Value};
+use ckpt_audit_store as store;
 use rayon::prelude::*;
 
 use super::RankSet;
@@ -33,8 +35,9 @@ fn is_index_name(name: &str) -> bool {
 
 /// A chunk means nothing without the index, so naming any of the files stands for the folder.
 pub(super) fn open(set: &RankSet) -> Checkpoint {
-    let listed = Path::new(".").join(&set.folder).read_dir().into_iter().flatten().flatten();
-    let mut names: Vec<_> = listed.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    // A web server may have no listing.
+    let listed: BTreeSet<_> = store::paths_in(&set.folder).chain(set.files.clone()).collect();
+    let mut names: Vec<_> = listed.iter().filter_map(|path| Some(path.file_name()?.to_str()?.to_owned())).collect();
     names.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
     let has_one_index = names.iter().any(|name| name == METADATA);
     let is_index = |name: &&String| if has_one_index { *name == METADATA } else { is_index_name(name) };
@@ -54,7 +57,8 @@ pub(super) fn open(set: &RankSet) -> Checkpoint {
     }
     let unlisted = names.iter().filter(|name| name.ends_with(".distcp") && !index.files.contains(name));
     // A rank with nothing to save writes an empty file.
-    let stale: Vec<_> = unlisted.filter(|name| set.folder.join(name).metadata().is_ok_and(|m| m.len() > 0)).collect();
+    let stale: Vec<_> =
+        unlisted.filter(|name| store::entry(&set.folder.join(name)).is_ok_and(|it| it.version.size > 0)).collect();
     if !stale.is_empty() {
         whole.unread.push(format!("{METADATA} does not list {}", list(stale, 3)));
     }
@@ -85,7 +89,8 @@ fn read_chunks(folder: &Path, index: &Index, whole: &mut Checkpoint) -> Found {
     }
     let mut files: Vec<_> = index.files.iter().zip(by_file).collect();
     files.sort_by_key(|(name, _)| (name.len(), *name));
-    let (present, absent): (Vec<_>, Vec<_>) = files.into_iter().partition(|(name, _)| folder.join(name).exists());
+    let (present, absent): (Vec<_>, Vec<_>) =
+        files.into_iter().partition(|(name, _)| store::exists(&folder.join(name)));
     for (name, held) in absent.into_iter().take(1000) {
         let tensors = held.chunk_by(|a, b| a.1 == b.1).filter(|same| index.items[same[0].1].tensor.is_some());
         whole.observations.push(shards::missing(name, tensors.count() as u64));

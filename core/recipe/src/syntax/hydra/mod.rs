@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use ckpt_audit_formats::OpenFile;
 use ckpt_audit_sdk::Value;
+use ckpt_audit_store as store;
 
 use super::{Node, Reading, invalid, read_text, unreadable, yaml};
 use crate::Error;
@@ -121,7 +122,7 @@ impl Composer<'_> {
         let file =
             if name.ends_with(".yaml") || name.ends_with(".yml") { name.to_owned() } else { format!("{name}.yaml") };
         let folder = self.main.parent()?;
-        ["", "..", "../.."].iter().map(|up| folder.join(up).join(&file)).find(|path| path.is_file())
+        ["", "..", "../.."].iter().map(|up| folder.join(up).join(&file)).find(|path| store::is_file(path))
     }
 }
 
