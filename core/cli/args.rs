@@ -2,8 +2,12 @@ use std::borrow::Cow;
 use std::ffi::OsString;
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use ckpt_audit_engine::{Assignment, Device, Engine, Gate, PluginSources, PolicyFile, Request, RowChoice, credentials};
+use ckpt_audit_engine::{
+    Assignment, Cluster, Device, Engine, Gate, Language, Launcher, PluginSources, PolicyFile, Request, RowChoice,
+    Share, Sharing, credentials,
+};
 use ckpt_audit_sdk::Severity;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, ValueHint};
@@ -22,13 +26,49 @@ Exit codes:
     override_usage = "audit [OPTIONS] <PATH>...\n       audit [OPTIONS] --config <FILE>\n       audit [OPTIONS] <COMMAND>"
 )]
 pub struct Args {
-    /// Checkpoint files, folders of them, or ids of cached models [default: the model and data that --config names]
+    /// Checkpoint files, folders of them, URLs, or ids of cached models [default: the model and data that --config names]
     #[arg(value_name = "PATH")]
     pub paths: Vec<PathBuf>,
     #[command(subcommand)]
     pub command: Option<Command>,
     #[command(flatten)]
     pub options: Options,
+    #[command(flatten)]
+    pub large: Large,
+}
+
+/// The options of a check alone.
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Large runs")]
+pub struct Large {
+    /// Check a run's saves newest first, and stop at the first healthy one
+    #[arg(long, conflicts_with = "parts")]
+    pub latest: bool,
+    /// Scan only this share of the bytes, counted from 0, and write it to --parts
+    #[arg(long, value_name = "I/N", requires = "parts")]
+    pub part: Option<Share>,
+    /// Where the parts are. Without --part, join them and run the plugins
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub parts: Option<PathBuf>,
+    /// Scan in parts on a running cluster, and join them
+    #[arg(long, value_parser = ["ray", "slurm"], conflicts_with = "parts")]
+    cluster: Option<String>,
+    /// How many parts --cluster scans [default: one for each node, or 8 outside a Slurm job]
+    #[arg(long, value_name = "N", requires = "cluster")]
+    workers: Option<NonZeroU64>,
+}
+
+impl Large {
+    pub fn sharing(&self, python: Option<&Path>) -> Sharing {
+        let on = |launcher| {
+            Sharing::Cluster(Cluster { launcher, workers: self.workers, python: python.map(Path::to_owned) })
+        };
+        match self.cluster.as_deref() {
+            Some("ray") => on(Launcher::Ray),
+            Some(_) => on(Launcher::Slurm),
+            None => self.parts.clone().map_or(Sharing::Alone, Sharing::Parts),
+        }
+    }
 }
 
 impl Args {
@@ -62,6 +102,9 @@ impl Args {
                 "give a checkpoint file or folder, or a --config that names one"
             }
             (Some(_), false) => "the command comes before its paths",
+            (Some(_), _) if self.large.latest || self.large.parts.is_some() || self.large.cluster.is_some() => {
+                "--latest, --parts and --cluster are for `audit PATH`"
+            }
             _ if runs_rules => return Ok(self),
             _ if !matches!(self.options.format, Format::Table | Format::Json) => {
                 "junit, sarif and html are for `audit PATH`, `audit run` and `audit replay`; use --format table or json"
@@ -108,9 +151,6 @@ pub enum Command {
         /// What takes the steps
         #[arg(long, value_enum, default_value_t)]
         engine: EngineName,
-        /// The Python of the PyTorch engine [default: the one beside audit, or python3]
-        #[arg(long, value_name = "EXE")]
-        python: Option<PathBuf>,
         /// Let the PyTorch engine run the Python code that comes with the model
         #[arg(long)]
         trust_remote_code: bool,
@@ -141,6 +181,9 @@ pub enum Command {
         #[arg(long)]
         fix: Vec<Assignment>,
     },
+    /// Be a plugin's process
+    #[command(hide = true, name = "for-plugin")]
+    Host { file: PathBuf, python: Vec<OsString> },
     /// Show what was added, removed, retyped or left untouched between two checkpoints, and what moved most
     Diff {
         /// The earlier checkpoint
@@ -200,11 +243,32 @@ impl EngineName {
 
 #[derive(Debug, Subcommand)]
 pub enum PluginsCommand {
-    /// Write a plugin's Rust crate, with a working rule and its tests, in a new folder
+    /// Write a plugin, with a working rule and its tests, in a new folder
     New {
         /// The name of the plugin and of its folder, such as my-checks
         name: String,
+        /// The language to write it in
+        #[arg(long, value_enum, default_value_t)]
+        lang: LanguageName,
     },
+}
+
+#[derive(Clone, Copy, Debug, Default, ValueEnum)]
+pub enum LanguageName {
+    Python,
+    C,
+    #[default]
+    Rust,
+}
+
+impl LanguageName {
+    pub fn language(self) -> Language {
+        match self {
+            Self::Python => Language::Python,
+            Self::C => Language::C,
+            Self::Rust => Language::Rust,
+        }
+    }
 }
 
 #[derive(Debug, clap::Args)]
@@ -248,15 +312,25 @@ pub struct Options {
     #[arg(long, global = true, conflicts_with = "policy", help_heading = "Gate")]
     no_policy: bool,
 
-    /// Load this plugin. May repeat
+    /// Load this plugin: a shared library or a Python file. May repeat
     #[arg(long, global = true, value_name = "FILE", help_heading = "Plugins")]
     plugin: Vec<PathBuf>,
-    /// Load every libaudit_plugin_* in this folder. May repeat
+    /// Load every libaudit_plugin_* and audit_plugin_*.py in this folder. May repeat
     #[arg(long, global = true, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Plugins")]
     plugin_dir: Vec<PathBuf>,
     /// Leave out the built-in plugins
     #[arg(long, global = true, help_heading = "Plugins")]
     no_builtin: bool,
+    /// Stop a plugin that goes this long without progress; 0 for never
+    #[arg(long, global = true, value_name = "SECONDS", default_value = "60", value_parser = seconds, help_heading = "Plugins")]
+    plugin_timeout: Duration,
+    /// The Python of plugins and of replay's PyTorch engine [default: the one beside audit, or python3]
+    #[arg(long, global = true, value_name = "EXE", help_heading = "Plugins")]
+    pub python: Option<PathBuf>,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    text.parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok()).ok_or("give a number of seconds")
 }
 
 impl Options {
@@ -271,6 +345,7 @@ impl Options {
             device: self.device,
             gate: self.gate(),
             figures: self.format == Format::Html,
+            ..Request::default()
         }
         .located()
     }
@@ -280,13 +355,15 @@ impl Options {
         let of_paths =
             |flag: &str, paths: &[PathBuf]| paths.iter().map(|it| format!("--{flag}={}", it.display())).collect();
         let when = |is_set: bool, flag: &str| is_set.then(|| flag.to_owned()).into_iter().collect();
-        let flags: [Vec<String>; 11] = [
+        let flags: [Vec<String>; 13] = [
             of_paths("data", self.data.as_slice()),
             of_paths("config", &self.config),
             of_paths("base", self.base.as_slice()),
             of_paths("policy", self.policy.as_slice()),
             of_paths("plugin", &self.plugin),
             of_paths("plugin-dir", &self.plugin_dir),
+            of_paths("python", self.python.as_slice()),
+            vec![format!("--plugin-timeout={}", self.plugin_timeout.as_secs_f64())],
             self.set.iter().map(|it| format!("--set={}={}", it.key, it.value)).collect(),
             self.require.iter().map(|name| format!("--require={name}")).collect(),
             self.fail_on.iter().map(|it| format!("--fail-on={}", it.severity())).collect(),
@@ -311,7 +388,13 @@ impl Options {
     }
 
     pub fn plugin_sources(&self) -> PluginSources {
-        PluginSources { files: self.plugin.clone(), folders: self.plugin_dir.clone(), no_builtin: self.no_builtin }
+        PluginSources {
+            files: self.plugin.clone(),
+            folders: self.plugin_dir.clone(),
+            no_builtin: self.no_builtin,
+            timeout: Some(self.plugin_timeout).filter(|timeout| !timeout.is_zero()),
+            python: self.python.clone(),
+        }
     }
 }
 

@@ -89,7 +89,13 @@ fn location(path: &str) -> Value {
         _ => format!("%{byte:02X}"),
     };
     let path = credentials::redact(path);
-    let scheme = if path.starts_with('/') { "file://" } else { "" };
-    let uri = scheme.to_owned() + &path.trim_start_matches("./").bytes().map(escape).collect::<String>();
+    let (scheme, rest) = match path.split_once("://") {
+        Some((scheme, rest)) => (format!("{scheme}://"), rest),
+        None => (if path.starts_with('/') { "file://" } else { "" }.to_owned(), path.trim_start_matches("./")),
+    };
+    let (host, rest) = rest.split_at(rest.find('/').filter(|_| !scheme.is_empty()).unwrap_or(0));
+    // A web server's path is escaped already.
+    let rest = if scheme.starts_with("http") { rest.to_owned() } else { rest.bytes().map(escape).collect() };
+    let uri = [scheme.as_str(), host, &rest].concat();
     json!({"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": 1}}})
 }

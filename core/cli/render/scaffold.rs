@@ -2,9 +2,10 @@
 
 use ckpt_audit_engine::NewPlugin;
 
-pub fn next_steps(NewPlugin { folder, library }: &NewPlugin) -> String {
+pub fn next_steps(NewPlugin { folder, source, steps, library }: &NewPlugin) -> String {
+    let steps = steps.join("\n  ");
     format!(
-        "Wrote {folder}, with a working rule in src/lib.rs. To try it:\n\n  \
-         cd {folder}\n  cargo test\n  cargo build --release\n  audit CHECKPOINT --plugin {library}\n"
+        "Wrote {folder}, with a working rule in {source}. To try it:\n\n  \
+         cd {folder}\n  {steps}\n  audit CHECKPOINT --plugin {library}\n"
     )
 }

@@ -40,7 +40,7 @@ pub fn folded(report: &Report) -> Vec<(&Finding, Vec<&Save>)> {
 
 /// The timelines that leave a choice.
 pub fn worth_showing(report: &Report) -> impl Iterator<Item = &Timeline> {
-    report.timelines.iter().filter(|run| run.saves.len() > 1)
+    report.timelines.iter().filter(|run| run.saves.len() + run.passed_over > 1)
 }
 
 pub fn name(save: &Save) -> &str {

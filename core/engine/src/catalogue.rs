@@ -3,7 +3,8 @@
 use ckpt_audit_sdk::abi::host::{OptionInfo, RuleInfo};
 use serde::Serialize;
 
-use crate::{Json, Plugin, Plugins};
+use crate::plugins::Plugin;
+use crate::{Json, Plugins};
 
 #[derive(Debug, Serialize)]
 pub struct Catalogue {
@@ -75,7 +76,8 @@ impl Catalogue {
     }
 }
 
-fn plugin_entry(Plugin { handle, library }: &Plugin) -> PluginEntry {
+fn plugin_entry(plugin: &Plugin) -> PluginEntry {
+    let about = plugin.about();
     let option_entry = |option: &OptionInfo| OptionEntry {
         name: option.name.clone(),
         summary: option.summary.clone(),
@@ -83,17 +85,17 @@ fn plugin_entry(Plugin { handle, library }: &Plugin) -> PluginEntry {
         info: option.clone(),
     };
     let rule_entry = |rule: &RuleInfo| RuleEntry {
-        rule: format!("{}/{}", handle.name, rule.name),
+        rule: format!("{}/{}", about.name, rule.name),
         summary: rule.summary.clone(),
         explanation: rule.explanation.clone(),
         options: rule.options.iter().map(option_entry).collect(),
     };
     PluginEntry {
-        name: handle.name.clone(),
-        version: handle.version.clone(),
-        summary: handle.summary.clone(),
-        abi: format!("{}.{}", handle.abi.0, handle.abi.1),
-        library: library.as_ref().map(|path| path.display().to_string()),
-        rules: handle.rules.iter().map(rule_entry).collect(),
+        name: about.name.clone(),
+        version: about.version.clone(),
+        summary: about.summary.clone(),
+        abi: format!("{}.{}", about.abi.0, about.abi.1),
+        library: plugin.file().map(|path| path.display().to_string()),
+        rules: about.rules.iter().map(rule_entry).collect(),
     }
 }

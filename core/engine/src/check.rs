@@ -1,7 +1,7 @@
 //! Runs every plugin on every checkpoint of a request.
 
 mod kept_rows;
-mod row_codec;
+mod latest;
 
 use std::collections::BTreeSet;
 use std::mem::replace;
@@ -12,7 +12,7 @@ use ckpt_audit_compute::cuda::Gpu;
 use ckpt_audit_data::Dataset;
 use ckpt_audit_formats::Checkpoint;
 use ckpt_audit_recipe::Given;
-use ckpt_audit_scan::{Feed, Scanner};
+use ckpt_audit_scan::Scanner;
 use ckpt_audit_sdk::abi::Tables;
 use ckpt_audit_sdk::text::list;
 use ckpt_audit_sdk::{Recipe, Severity};
@@ -24,10 +24,11 @@ use crate::history::Historian;
 use crate::load::{Opened, Scanned, model_folders, open};
 use crate::locate::{self, Source};
 use crate::merged::{self, MergedModel};
+use crate::parts::Joined;
 use crate::policy::{self, Policy};
 use crate::subject::{Base, Subject};
 use crate::timeline::timelines;
-use crate::{Catalogue, Plugins, Progress, Report, Request, Skipped, base};
+use crate::{Audited, Catalogue, Plugins, Progress, Report, Request, Skipped, base};
 use kept_rows::KeptRows;
 
 /// An error means that nothing could be checked. What goes wrong with one file is in the report.
@@ -43,6 +44,11 @@ pub fn check(request: &Request, plugins: &Plugins, progress: &dyn Progress) -> R
     let mut inputs: Vec<_> = discover(&located.paths).into_iter().map(open).map(|(all, input)| (input, all)).collect();
     if let Some(log) = request.log.clone().filter(|_| inputs.is_empty()) {
         inputs.push((Input::default(), vec![Opened { label: log, ..Opened::default() }]));
+    }
+    if request.latest {
+        latest::check(&mut auditor, &mut inputs, &mut gallery)?;
+    } else {
+        auditor.joined = Joined::of(located, &Vec::from_iter(inputs.iter().flat_map(|(_, all)| all)), progress)?;
     }
     let merge = merged::pair(&inputs, request.base.as_deref());
     // The adapter's check needs the merged model's scan.
@@ -75,6 +81,8 @@ pub(crate) struct Auditor<'a> {
     request: &'a Request,
     progress: &'a dyn Progress,
     scanner: Scanner,
+    /// What other machines have scanned.
+    joined: Joined,
     /// One for each data set, or one with none.
     sources: Vec<Source>,
     historian: Historian,
@@ -82,6 +90,8 @@ pub(crate) struct Auditor<'a> {
     /// The saves of one run share a base, which is scanned once.
     last_base: Option<Rc<Base>>,
     kept_rows: KeptRows,
+    /// What the headers say of the saves that `--latest` has not checked.
+    passed_over: Vec<Audited>,
     pub report: Report,
 }
 
@@ -97,14 +107,16 @@ impl<'a> Auditor<'a> {
         plugins: &'a Plugins,
         progress: &'a dyn Progress,
     ) -> Result<Self, String> {
-        if plugins.iter().next().is_none() {
-            return Err(
-                "no plugin is loaded, so nothing would be checked; add --plugin-dir or drop --no-builtin".to_owned()
-            );
-        }
-        let policy = Policy::load(request, &Catalogue::of(plugins))?;
+        let policy = match plugins.iter().next() {
+            None => {
+                Err("no plugin is loaded, so nothing would be checked; add --plugin-dir or drop --no-builtin".into())
+            }
+            Some(_) => Policy::load(request, &Catalogue::of(plugins)),
+        };
+        // The rules that it misses are likely those of a plugin that failed.
+        let policy = policy.map_err(|error| plugins.failures.first().cloned().unwrap_or(error))?;
         let scanner = request.device.scanner()?;
-        let examiner = Examiner { plugins, policy, feed: scanner.gpu().map(Feed::new).transpose()? };
+        let examiner = Examiner { plugins, policy, gpu: scanner.gpu().map(Gpu::ordinal) };
         let policy = &examiner.policy;
         let mut report = Report { device: scanner.device(), ..Report::default() };
         report.fail_on = policy.fail_on.unwrap_or(Severity::Error);
@@ -121,11 +133,13 @@ impl<'a> Auditor<'a> {
             request,
             progress,
             scanner,
+            joined: Joined::default(),
             sources,
             historian: Historian::new(request.log.as_ref())?,
             examiner,
             last_base: None,
             kept_rows: KeptRows::default(),
+            passed_over: Vec::new(),
             report,
         })
     }
@@ -199,7 +213,7 @@ impl<'a> Auditor<'a> {
         let data = open_data(rows.as_deref(), &folders, &recipe)?;
         let Opened { label, mut files, strays, .. } = opened;
         files.extend(strays);
-        let scanned = Scanned::new(files, &label, &self.scanner, self.progress)?;
+        let scanned = Scanned::new(files, &label, &self.scanner, &self.joined, self.progress)?;
         let tables = scanned.tables(base.as_ref().map(|base| &base.scanned));
         let mut tables = Tables { recipe, data: data.as_ref().map(Dataset::info), ..tables };
         ckpt_audit_models::plan(&mut tables);
@@ -221,7 +235,7 @@ impl<'a> Auditor<'a> {
                 Err(_) if self.request.base.is_none() => return Ok(None),
                 Err(error) => return Err(error),
             };
-            let scanned = Scanned::new(files, &path, &self.scanner, self.progress)?;
+            let scanned = Scanned::new(files, &path, &self.scanner, &self.joined, self.progress)?;
             self.last_base = Some(Rc::new(Base { path, folder, scanned }));
         }
         Ok(self.last_base.clone())
@@ -230,14 +244,14 @@ impl<'a> Auditor<'a> {
     pub fn finish(mut self) -> Report {
         let report = &mut self.report;
         report.sort_findings();
-        report.timelines = timelines(&self.request.paths, &report.checkpoints, &report.findings);
+        report.timelines = timelines(&self.request.paths, &report.checkpoints, &self.passed_over, &report.findings);
         self.examiner.policy.unmet(&report.checkpoints).into_iter().for_each(|error| report.fail(error));
         locate::add_failed_requests(&mut report.errors);
         self.report
     }
 }
 
-fn read_given(request: &Request) -> Result<Given, String> {
+pub(crate) fn read_given(request: &Request) -> Result<Given, String> {
     if let Some(path) = request.configs.iter().find(|path| path.ends_with(policy::DEFAULT_FILE)) {
         return Err(format!("{}: --config takes training settings; give a policy with --policy", path.display()));
     }

@@ -5,9 +5,8 @@ use std::collections::HashSet;
 use std::ops::ControlFlow;
 
 use ckpt_audit_recipe::advise;
-use ckpt_audit_scan::Feed;
 use ckpt_audit_sdk::abi::Tables;
-use ckpt_audit_sdk::abi::host::{Handle, Outcome, Session};
+use ckpt_audit_sdk::abi::host::{Description, Outcome};
 use ckpt_audit_sdk::text::{count, fold_names};
 use ckpt_audit_sdk::{Cutting, Origin, Role, Row, Severity, Tensor, Value};
 
@@ -20,8 +19,8 @@ use crate::{Allowed, Audited, Finding, Json, Plugins, Report, Skipped};
 pub(crate) struct Examiner<'a> {
     pub plugins: &'a Plugins,
     pub policy: Policy,
-    /// Gives plugins their chunks on the GPU, if one is in use.
-    pub feed: Option<Feed>,
+    /// The one that plugins may ask for their chunks on.
+    pub gpu: Option<usize>,
 }
 
 /// What the plugins said of one checkpoint.
@@ -35,7 +34,7 @@ pub(crate) struct Examination {
 
 impl Examiner<'_> {
     pub fn examine(&self, subject: &Subject, rows: Rows) -> Examination {
-        let Self { plugins, policy, feed } = self;
+        let Self { plugins, policy, gpu } = self;
         let (mut findings, mut allowed) = (Vec::new(), Vec::new());
         let (has_read_rows, seen) = (Cell::new(false), OnceCell::new());
         let rows = |visit: &mut dyn FnMut(&Row) -> ControlFlow<()>| {
@@ -53,20 +52,20 @@ impl Examiner<'_> {
             }
             Ok(())
         };
-        let supplier = FileSupplier::new(subject.files(), &rows).with_feed(feed.as_ref());
-        let session = Session::new(&subject.tables, &supplier);
+        let supplier = FileSupplier::new(subject.files(), &rows);
         let mut audited = subject.summary();
-        let (mut reported, mut errors) = (HashSet::new(), Vec::new());
+        let (mut reported, mut errors) = (HashSet::new(), plugins.failures.clone());
         for loaded in plugins.iter() {
-            let plugin = &loaded.handle;
+            let plugin = loaded.about();
             let is_on = |rule: &str| !policy.ignored.contains(&full_name(plugin, rule));
             if !plugin.rules.is_empty() && !plugin.rules.iter().any(|rule| is_on(&rule.name)) {
                 continue;
             }
             let options = policy.options_for(&plugin.name);
-            let mut outcome = loaded.check(&session, &options);
+            let check = |options| loaded.check(&subject.tables, &supplier, options, *gpu);
+            let mut outcome = check(&options);
             if policy.only_tightens && !options.is_empty() {
-                outcome = stricter(loaded.check(&session, &[]), outcome);
+                outcome = stricter(check(&[]), outcome);
             }
             let is_about_data = has_read_rows.take();
             for finding in outcome.findings.into_iter().filter(|finding| is_on(&finding.rule)) {
@@ -152,11 +151,12 @@ fn stricter(mut by_default: Outcome, with_options: Outcome) -> Outcome {
     let tighter: HashSet<_> = rules.filter(|rule| weight(&with_options, rule) > weight(&by_default, rule)).collect();
     by_default.findings.retain(|finding| !tighter.contains(&finding.rule));
     by_default.findings.extend(with_options.findings.into_iter().filter(|finding| tighter.contains(&finding.rule)));
+    by_default.failure = by_default.failure.or(with_options.failure);
     by_default
 }
 
 /// An empty rule stands for the whole plugin.
-fn full_name(plugin: &Handle, rule: &str) -> String {
+fn full_name(plugin: &Description, rule: &str) -> String {
     if rule.is_empty() { plugin.name.clone() } else { format!("{}/{rule}", plugin.name) }
 }
 
@@ -176,7 +176,7 @@ fn judge(mut finding: Finding, tensors: &[usize], subject: &Subject, policy: &Po
 
 /// Whether a finding is a reason to prefer another save of the run. What a setting cures, or what lies in the data or
 /// the base model, would be the same whichever was resumed.
-fn is_damage(finding: &ckpt_audit_sdk::Finding, plugin: &Handle, tables: &Tables, is_about_data: bool) -> bool {
+fn is_damage(finding: &ckpt_audit_sdk::Finding, plugin: &Description, tables: &Tables, is_about_data: bool) -> bool {
     let is_own = file_of(finding, tables).is_none_or(|file| tables.files[file].origin == Origin::Subject);
     let is_beyond_cure = finding.severity == Severity::Error && finding.change.is_empty() && !is_about_data;
     is_own && (is_beyond_cure || plugin.rule(&finding.rule).is_some_and(|rule| rule.symptom))
@@ -197,7 +197,7 @@ fn without_values(tables: &Tables) -> Option<Skipped> {
 }
 
 /// Replaces indices with names, and adds to the fix what to type in the user's trainer.
-fn spell_out(mut finding: ckpt_audit_sdk::Finding, plugin: &Handle, subject: &Subject) -> Finding {
+fn spell_out(mut finding: ckpt_audit_sdk::Finding, plugin: &Description, subject: &Subject) -> Finding {
     let Tables { files, tensors, recipe, .. } = &subject.tables;
     let file = file_of(&finding, &subject.tables);
     // Optimizer state is named by position, so scripts need its parameters' names too.

@@ -49,7 +49,7 @@ pub fn inspect(request: &Request, progress: &dyn Progress) -> Result<Inspection,
             files.extend(strays);
             files.extend(base_config);
             Scanned::check_room(&files, &label, BYTES_A_ROW)?;
-            let tables = Scanned::new(files, &label, &scanner, progress)?.tables(None);
+            let tables = Scanned::new(files, &label, &scanner, &Default::default(), progress)?.tables(None);
             inspection.tensors.extend(tables.tensors.iter().map(|tensor| row(tensor, &tables)));
             for file in &tables.files {
                 let failures = file.observations.iter().filter(|seen| seen.kind.is_failure());

@@ -6,7 +6,6 @@ mod base;
 mod captured;
 mod catalogue;
 mod check;
-mod crash;
 mod device;
 mod diff;
 mod discover;
@@ -18,12 +17,14 @@ mod inspect;
 mod load;
 mod locate;
 mod merged;
+mod parts;
 mod plugins;
 mod policy;
 mod python;
 mod replay;
 mod report;
 mod row;
+mod row_codec;
 mod run;
 mod scaffold;
 mod seen;
@@ -36,19 +37,20 @@ mod timeline;
 pub use catalogue::{Catalogue, OptionEntry, PluginEntry, RuleEntry};
 pub use check::check;
 pub use ckpt_audit_compute::free_host_memory;
+pub use ckpt_audit_compute::threads::settle_count as settle_thread_count;
 pub use ckpt_audit_formats::{credentials, shell};
 pub use ckpt_audit_recipe::Assignment;
-pub use crash::supervise;
 pub use device::Device;
 pub use diff::{Diff, Difference, Status, Version, diff};
 pub use inspect::{Inspection, TensorRow, inspect};
-pub use plugins::{Plugin, PluginSources, Plugins};
+pub use parts::{Cluster, Launcher, Part, Share, Sharing, scan_part};
+pub use plugins::{PluginSources, Plugins, serve_plugin};
 pub use policy::{Gate, PolicyFile};
 pub use replay::{Engine, ReplayOptions, Replayed, RowChoice, Untried, next_fix, replay};
 pub use report::{Allowed, Audited, Finding, Json, RecipeEntry, Report, SCHEMA, Skipped};
 pub use row::{RowView, SequenceView, TokenView, show_row};
 pub use run::{Ran, RunOptions, Watched, check_options, run};
-pub use scaffold::{NewPlugin, new_plugin};
+pub use scaffold::{Language, NewPlugin, new_plugin};
 pub use seen::{DataSeen, Lengths, Parameters};
 pub use self_test::{SelfTest, self_test};
 pub use timeline::{Health, Save, Timeline};
@@ -73,6 +75,9 @@ pub struct Request {
     pub settings: Vec<Assignment>,
     pub device: Device,
     pub gate: Gate,
+    pub sharing: Sharing,
+    /// Whether to check a run's saves newest first, and stop at one that is healthy.
+    pub latest: bool,
     /// Whether the report is to have [`figures`].
     pub figures: bool,
 }

@@ -9,7 +9,7 @@ use ckpt_audit_formats::Checkpoint;
 use ckpt_audit_sdk::abi::Tables;
 use ckpt_audit_sdk::{Origin, Row};
 
-use crate::load::Scanned;
+use crate::load::{Opened, Scanned};
 use crate::merged::MergedModel;
 use crate::timeline::Contents;
 use crate::{Audited, Json, Parameters, Progress, RecipeEntry};
@@ -27,6 +27,20 @@ pub(crate) struct Subject {
 }
 
 impl Subject {
+    /// What its headers alone show.
+    pub fn unscanned(Opened { label, folder, files, strays }: Opened) -> Self {
+        let scanned = Scanned::unscanned([files, strays].concat());
+        Self {
+            label,
+            tables: scanned.tables(None),
+            scanned,
+            base: None,
+            merged: None,
+            folders: vec![folder],
+            data: None,
+        }
+    }
+
     /// Its files and then its base's, in the order of the file table, and then a merged model's.
     pub fn files(&self) -> impl Iterator<Item = &Checkpoint> {
         let others = self.base.iter().map(|base| &base.scanned).chain(self.merged.iter().map(|it| &it.scanned));

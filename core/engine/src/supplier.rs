@@ -1,13 +1,11 @@
 //! Answers requests for values, from plugins and from replay.
 
 use std::cell::RefCell;
-use std::ffi::c_void;
 use std::hash::Hash;
-use std::ops::{ControlFlow, Range};
+use std::ops::ControlFlow;
 
 use ckpt_audit_formats::{Checkpoint, ElementReader, StoredTensor, widen};
 use ckpt_audit_replay::Source;
-use ckpt_audit_scan::Feed;
 use ckpt_audit_sdk::Row;
 use ckpt_audit_sdk::abi::host::Supplier;
 
@@ -86,17 +84,11 @@ pub(crate) struct FileSupplier<'a> {
     tensors: StoredTensors<'a>,
     readers: RefCell<Vec<(usize, ElementReader<'a>)>>,
     rows: Rows<'a>,
-    feed: Option<&'a Feed>,
 }
 
 impl<'a> FileSupplier<'a> {
     pub fn new(files: impl IntoIterator<Item = &'a Checkpoint>, rows: Rows<'a>) -> Self {
-        Self { tensors: StoredTensors::new(files), readers: RefCell::default(), rows, feed: None }
-    }
-
-    /// Lets plugins ask for chunks on a GPU, if there is one.
-    pub fn with_feed(self, feed: Option<&'a Feed>) -> Self {
-        Self { feed, ..self }
+        Self { tensors: StoredTensors::new(files), readers: RefCell::default(), rows }
     }
 }
 
@@ -120,24 +112,5 @@ impl Supplier for FileSupplier<'_> {
 
     fn rows(&self, visit: &mut dyn FnMut(&Row) -> ControlFlow<()>) -> Result<(), String> {
         (self.rows)(visit)
-    }
-
-    fn cuda_stream(&self) -> *mut c_void {
-        self.feed.map_or(std::ptr::null_mut(), Feed::stream)
-    }
-
-    fn device_chunks(
-        &self,
-        index: usize,
-        elements: Range<u64>,
-        as_floats: bool,
-        visit: &mut dyn FnMut(u64, u64, u64) -> bool,
-    ) -> Result<(), String> {
-        let feed = self.feed.ok_or("this run has no CUDA device")?;
-        let size = self.tensors.0[index].1.dtype.size();
-        match as_floats {
-            true => feed.send_floats(elements, |first, out| self.floats(index, first, out), visit),
-            false => feed.send_stored((elements, size), |first, out| self.stored(index, first, out), visit),
-        }
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use ckpt_audit_sdk::{Dtype, Observation, Role, Value};
 use ckpt_audit_store::Version;
 
-use crate::{Blob, Fault, OpenFile, Part};
+use crate::{Blob, Fault, OpenFile, Part, Shard};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {
@@ -17,7 +17,10 @@ pub enum Format {
     Json,
     Npy,
     Npz,
+    Gguf,
     Zero,
+    Megatron,
+    DTensors,
     Distributed,
     /// No file, but the folder of a save whose weights are not in it.
     Weightless,
@@ -34,6 +37,9 @@ impl Format {
             Self::Json => "json",
             Self::Npy => "npy",
             Self::Npz => "npz",
+            Self::Gguf => "gguf",
+            Self::Megatron => "megatron",
+            Self::DTensors => "pytorch-dtensor",
             Self::Zero => "deepspeed-zero",
             Self::Distributed => "pytorch-distributed",
             Self::Weightless => "save-without-weights",
@@ -42,7 +48,7 @@ impl Format {
 
     /// Whether tensors are listed in the order in which the program held them.
     pub fn keeps_order(self) -> bool {
-        !matches!(self, Self::Safetensors | Self::Distributed)
+        !matches!(self, Self::Safetensors | Self::Gguf | Self::Distributed)
     }
 }
 
@@ -121,6 +127,11 @@ impl Checkpoint {
         self.observations.iter().any(|seen| seen.kind.is_failure()) || self.rank_files.iter().any(Self::is_damaged)
     }
 
+    /// The tensor that a node of its metadata stands for.
+    pub(crate) fn tensor_at(&self, node: &Value) -> Option<&StoredTensor> {
+        if let Value::Tensor(index) = node { self.tensors.get(*index) } else { None }
+    }
+
     pub(crate) fn forget_contents(&mut self) {
         (self.metadata, self.tensors, self.blobs) = Default::default();
     }
@@ -140,6 +151,8 @@ pub struct StoredTensor {
     pub view: Option<View>,
     /// Those of its parts that were found in the rank files.
     pub parts: Vec<Part>,
+    /// For a DTensor's local tensor: its place in the whole.
+    pub shard: Option<Box<Shard>>,
 }
 
 impl StoredTensor {

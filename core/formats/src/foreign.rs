@@ -5,7 +5,6 @@ use std::path::Path;
 use crate::{Blob, Fault};
 
 const EXTENSIONS: &[(&[&str], &str)] = &[
-    (&["gguf"], "GGUF"),
     (&["ggml"], "GGML"),
     (&["onnx", "onnx_data", "ort"], "ONNX"),
     (&["h5", "hdf5"], "HDF5"),
@@ -45,7 +44,6 @@ pub(crate) fn by_first_bytes(head: &[u8]) -> Option<&'static str> {
         head.get(at..at + usize::from(length)).is_some_and(|word| word.iter().all(|byte| (b' '..=b'~').contains(byte)))
     };
     Some(match *head {
-        [b'G', b'G', b'U', b'F', ..] => "GGUF",
         [b'l', b'm', b'g', b'g', ..] | [b'f', b'm', b'g', b'g', ..] | [b't', b'j', b'g', b'g', ..] => "GGML",
         [0x89, b'H', b'D', b'F', ..] => "HDF5",
         [_, _, _, 0, b'T', b'F', b'L', b'3', ..] => "TensorFlow Lite",

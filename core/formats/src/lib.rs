@@ -13,6 +13,7 @@ pub mod delimited;
 mod elements;
 mod fault;
 mod foreign;
+mod gguf;
 pub mod json;
 mod latin1;
 pub mod limits;
@@ -42,9 +43,10 @@ pub use fault::Fault;
 pub use foreign::foreign_format;
 pub use parts::Part;
 pub use quantized::pair_codes_and_scales;
-pub use ranks::{RankSet, Stack};
+pub use ranks::{RankPattern, RankSet, Stack};
 pub use roles::{SavedOptimizer, saved_optimizers};
 pub use sniff::{Weights, weights_in};
+pub use torch::Shard;
 pub use widen::{byte_value, for_each_value, widen};
 
 use std::path::Path;
@@ -54,7 +56,8 @@ pub fn open(path: &Path) -> Checkpoint {
     let mut checkpoint = Checkpoint::read_with(path, |file, checkpoint| {
         checkpoint.format = sniff::format_of(file, path)?;
         match checkpoint.format {
-            Format::Safetensors => safetensors::read(file, checkpoint),
+            Format::Safetensors => safetensors::read(file, 0, checkpoint),
+            Format::Gguf => gguf::read(file, checkpoint),
             Format::Npy => npy::read_npy(file, checkpoint),
             Format::Torch => read_zip(file, checkpoint),
             _ => torch::read_pickles(file, checkpoint),

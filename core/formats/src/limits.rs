@@ -7,6 +7,7 @@ use ckpt_audit_sdk::text::grouped;
 use crate::{Checkpoint, Fault};
 
 pub const SAFETENSORS_HEADER: u64 = 100_000_000;
+pub const GGUF_HEADER: u64 = 256 << 20;
 pub const NPY_HEADER: u64 = 1 << 20;
 /// Without the arrays that stay on disk.
 pub const PICKLE_STREAM: u64 = 256 << 20;

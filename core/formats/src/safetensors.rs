@@ -9,11 +9,12 @@ use safetensors::tensor::{Dtype as Stored, Metadata, TensorInfo};
 
 use crate::{Blob, Checkpoint, Fault, OpenFile, StoredTensor, View, checkpoint, limits};
 
-pub(crate) fn read(file: &OpenFile, checkpoint: &mut Checkpoint) -> Result<(), Fault> {
+/// Reads the one that runs from `start` to the file's end, which is 8 bytes away at least.
+pub(crate) fn read(file: &OpenFile, start: u64, checkpoint: &mut Checkpoint) -> Result<(), Fault> {
     let mut length = [0; 8];
-    file.read_at(0, &mut length)?;
+    file.read_at(start, &mut length)?;
     let header_len = u64::from_le_bytes(length);
-    let available = file.size - 8;
+    let available = file.size - start - 8;
     if header_len > limits::SAFETENSORS_HEADER {
         return Err(match header_len > available {
             true => Fault::malformed(format!("its header claims {}, more than the file holds", bytes(header_len))),
@@ -23,13 +24,13 @@ pub(crate) fn read(file: &OpenFile, checkpoint: &mut Checkpoint) -> Result<(), F
     if header_len > available {
         return Err(Fault::truncated(header_len - available, "it ends inside its header"));
     }
-    let metadata = parse(&file.bytes(8, header_len)?)?;
+    let metadata = parse(&file.bytes(start + 8, header_len)?)?;
 
     let notes: BTreeMap<_, _> = metadata.metadata().iter().flatten().collect();
     checkpoint.metadata = Value::map(notes.into_iter().map(|(key, text)| (key.as_str(), text.as_str().into())));
     let mut entries: Vec<_> = metadata.tensors().into_iter().collect();
     entries.sort_unstable_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
-    let (data_start, data_len) = (8 + header_len, available - header_len);
+    let (data_start, data_len) = (start + 8 + header_len, available - header_len);
     checkpoint.tensors.reserve(entries.len());
     checkpoint.blobs.reserve(entries.len());
     for (name, info) in entries {

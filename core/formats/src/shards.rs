@@ -109,7 +109,7 @@ pub fn compare_with_names(shards: &mut [Checkpoint]) {
         shards[0].observe(missing(&format!("{stem}-{absent:0width$}-of-{total}.{extension}"), 0));
     }
     // Other loaders find shards by name alone.
-    if ["model", "pytorch_model", "diffusion_pytorch_model"].contains(stem) {
+    if ["model", "pytorch_model", "diffusion_pytorch_model"].contains(stem) && *extension != "gguf" {
         shards[0].observe(missing(&format!("{stem}.{extension}.index.json"), 0));
     }
 }

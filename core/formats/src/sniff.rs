@@ -6,7 +6,7 @@ use std::path::Path;
 use ckpt_audit_sdk::Observation;
 
 use crate::foreign::{self, not_read};
-use crate::{Fault, Format, OpenFile, npy};
+use crate::{Fault, Format, OpenFile, gguf, npy};
 
 const HEAD: u64 = 512;
 
@@ -24,7 +24,7 @@ pub fn weights_in(path: &Path) -> io::Result<Option<Weights>> {
     let head = OpenFile::open(path)?.bytes(0, HEAD)?;
     let has = |mark: &[u8]| head.windows(mark.len()).any(|window| window == mark);
     Ok(match by_head(&head, path) {
-        Ok(Format::Safetensors) => Some(Weights::Readable),
+        Ok(Format::Safetensors | Format::Gguf) => Some(Weights::Readable),
         Ok(Format::Torch) => has(b"/data.pkl").then_some(Weights::Readable),
         Ok(Format::Pickle) => has(LEGACY_MAGIC).then_some(Weights::Readable),
         _ => foreign::by_first_bytes(&head).map(Weights::Foreign),
@@ -61,6 +61,7 @@ fn by_head(head: &[u8], path: &Path) -> Result<Format, Fault> {
     match *head {
         [] => Err(Fault::truncated(0, "it is empty")),
         [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, 0, 0, 0, 0, 0, ..] => Ok(Format::Torch),
+        _ if head.starts_with(gguf::MAGIC) => Ok(Format::Gguf),
         _ if head.starts_with(npy::MAGIC) => Ok(Format::Npy),
         // A header's length can begin with the bytes that begin a pickle, so this comes first.
         [_, _, _, _, _, 0, 0, 0, b'{', ..] | [_, _, _, _, _, _, _, _, b'{', b'"', ..] if !is_text(&head[..8]) => {

@@ -33,7 +33,7 @@ def check(
     """Audits checkpoints or captured steps, as `audit PATH...` does.
 
     Each option is the command's flag of the same name. `settings` is `--set`, `policy=False` is `--no-policy`, and
-    each of `plugins` is a library or a folder of them. Findings are returned, not raised; `AuditError` means that the
+    each of `plugins` is a library, a Python file or a folder of them. Findings are returned, not raised; `AuditError` means that the
     job could not be done.
     """
     config = several(config)

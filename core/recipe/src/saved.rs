@@ -76,6 +76,7 @@ pub fn peak_rate<'a>(groups: impl IntoIterator<Item = &'a Value>) -> Option<(f64
 fn place(file: &Checkpoint) -> String {
     match file.format {
         Format::Zero => "ZeRO state".to_owned(),
+        Format::Megatron => "Megatron checkpoint".to_owned(),
         Format::Distributed => "distributed checkpoint".to_owned(),
         _ => file.name(),
     }

@@ -1,7 +1,7 @@
 //! Every statistic of every tensor, and the zip checksums, from one read of each byte.
 //!
-//! The work is cut into jobs by the files' layout alone, and their results are merged in order. The statistics
-//! therefore do not depend on the number of threads.
+//! The work is cut into pieces by the files' layout alone, and their results are merged in one order. The statistics
+//! therefore do not depend on the number of threads or of machines.
 
 #![deny(unsafe_code)]
 
@@ -14,23 +14,24 @@ mod portable;
 mod scanner;
 #[allow(unsafe_code)]
 mod simd;
+mod subtotals;
+mod sums;
 mod tally;
 
 pub use cuda::Feed;
 pub use scanner::Scanner;
 pub use simd::Kernel;
+pub use sums::Sums;
 
-use std::collections::BTreeMap;
+use std::borrow::BorrowMut;
+use std::ops::Range;
 
-use ckpt_audit_formats::{Checkpoint, Fault};
-use ckpt_audit_sdk::{Observation, Observed, Stats};
+use ckpt_audit_formats::Checkpoint;
+use ckpt_audit_sdk::Stats;
 use ckpt_audit_store as store;
-use crc32fast::Hasher;
 use rayon::prelude::*;
 
-use piece::Scanned;
 use plan::Plan;
-use tally::Tally;
 
 /// Small enough to stay in a core's cache between the read, the checksum and the statistics.
 const WINDOW: usize = 256 << 10;
@@ -43,66 +44,37 @@ pub fn workload(checkpoint: &Checkpoint) -> u64 {
 /// Gives each file's statistics in the order of its tensors, and adds to its observations what went wrong.
 /// `progress` is told how many more bytes are done. An error means that the device failed.
 pub fn scan(
-    checkpoints: &mut [Checkpoint],
+    checkpoints: &mut [impl BorrowMut<Checkpoint> + Send],
     scanner: &Scanner,
     progress: &(dyn Fn(u64) + Sync),
 ) -> Result<Vec<Vec<Option<Stats>>>, String> {
-    store::with_readers(|| checkpoints.par_iter_mut().map(|file| scan_file(file, scanner, progress)).collect())
+    let scan_file = |file: &mut Checkpoint| {
+        let plan = Plan::new(file, 0..u64::MAX);
+        Ok(read(file, &plan, scanner, progress)?.finish_with(&plan, file))
+    };
+    store::with_readers(|| checkpoints.par_iter_mut().map(|file| scan_file(file.borrow_mut())).collect())
 }
 
-fn scan_file(
-    checkpoint: &mut Checkpoint,
+/// Reads the pieces that begin in a `share` of the files' [`workload`]s, laid end to end. A file with none gives `None`.
+pub fn scan_share(
+    checkpoints: &[&Checkpoint],
+    share: Range<u64>,
     scanner: &Scanner,
     progress: &(dyn Fn(u64) + Sync),
-) -> Result<Vec<Option<Stats>>, String> {
-    let plan = Plan::new(checkpoint);
-    let results = scanner.run(checkpoint, &plan, progress)?;
-
-    let mut tallies = vec![Some(Tally::default()); plan.footprints.len()];
-    let mut checksums: Vec<_> = checkpoint.blobs.iter().map(|blob| blob.crc.map(|_| Hasher::new())).collect();
-    let mut first_fault = None;
-    for (piece, result) in plan.jobs.iter().flatten().zip(results) {
-        match result {
-            Ok(Scanned { checksum, parts }) => {
-                if let (Some(whole), Some(part)) = (&mut checksums[piece.blob], checksum) {
-                    if piece.bytes.start == 0 { *whole = part } else { whole.combine(&part) }
-                }
-                for (&footprint, part) in piece.footprints.iter().zip(&parts) {
-                    tallies[footprint].iter_mut().for_each(|whole| whole.merge(part));
-                }
-            }
-            Err(fault) => {
-                checksums[piece.blob] = None;
-                piece.footprints.iter().for_each(|&footprint| tallies[footprint] = None);
-                first_fault.get_or_insert(fault);
-            }
-        }
-    }
-
-    // Values read from a file that was being rewritten describe neither its old nor its new contents.
-    if let Some(Err(changed)) = (!plan.jobs.is_empty()).then(|| checkpoint.reopen()?.ask_if_changed()) {
-        checkpoint.observe(Fault::from(changed));
-        return Ok(vec![None; checkpoint.tensors.len()]);
-    }
-    checkpoint.observations.extend(first_fault.map(Into::into));
-    observe_checksums(checkpoint, checksums);
-    let stats_of = |footprint: usize| Some(tallies[footprint]?.finish(plan.footprints[footprint].repeats));
-    Ok(plan.footprint_of_tensor.iter().map(|footprint| footprint.and_then(stats_of)).collect())
+) -> Result<Vec<Option<Sums>>, String> {
+    let starts = checkpoints.iter().scan(0, |next, file| Some(std::mem::replace(next, *next + workload(file))));
+    let scan_file = |(file, start): (&&Checkpoint, u64)| {
+        let plan = Plan::new(file, share.start.saturating_sub(start)..share.end.saturating_sub(start));
+        (!plan.jobs.is_empty()).then(|| read(file, &plan, scanner, progress)).transpose()
+    };
+    store::with_readers(|| checkpoints.par_iter().zip(Vec::from_iter(starts)).map(scan_file).collect())
 }
 
-fn observe_checksums(checkpoint: &mut Checkpoint, checksums: Vec<Option<Hasher>>) {
-    let mut failures = BTreeMap::new();
-    for (index, (blob, checksum)) in checkpoint.blobs.iter().zip(checksums).enumerate() {
-        if let Some((stored, computed)) = blob.crc.zip(checksum.map(Hasher::finalize)).filter(|(a, b)| a != b) {
-            let seen: &mut Observation = failures.entry(index).or_default();
-            (seen.kind, seen.subject) = (Observed::BadChecksum, blob.name.clone());
-            seen.detail = format!("the CRC of {} is {computed:08x}, but {stored:08x} was saved", blob.name);
-        }
+fn read(file: &Checkpoint, plan: &Plan, scanner: &Scanner, progress: &(dyn Fn(u64) + Sync)) -> Result<Sums, String> {
+    let mut sums = Sums::default();
+    plan.jobs.iter().flatten().zip(scanner.run(file, plan, progress)?).for_each(|(piece, it)| sums.add(piece, it));
+    match (!plan.jobs.is_empty()).then(|| file.reopen()?.ask_if_changed()) {
+        Some(Err(changed)) => Ok(Sums::void(changed.into())),
+        _ => Ok(sums),
     }
-    for (index, tensor) in checkpoint.tensors.iter().enumerate() {
-        if let Some(seen) = tensor.view.as_ref().and_then(|view| failures.get_mut(&view.blob)) {
-            seen.tensors.push(index);
-        }
-    }
-    checkpoint.observations.extend(failures.into_values());
 }

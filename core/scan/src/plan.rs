@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ckpt_audit_formats::Checkpoint;
+use ckpt_audit_formats::{Blob, Checkpoint};
 use indexmap::IndexSet;
 
 use crate::footprint::Footprint;
@@ -15,6 +15,8 @@ const PIECE_OVERHEAD: u64 = 8 << 10;
 /// A range of one blob, with the footprints that reach into it.
 pub(crate) struct Piece {
     pub blob: usize,
+    /// Among its blob's.
+    pub number: u64,
     pub bytes: Range<u64>,
     pub footprints: Vec<usize>,
 }
@@ -28,25 +30,32 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    pub fn new(checkpoint: &Checkpoint) -> Self {
-        let piece_len = |blob: usize| if checkpoint.blobs[blob].is_seekable() { JOB_BYTES } else { u64::MAX };
-        let mut pieces = Vec::with_capacity(checkpoint.blobs.len());
-        let mut first_piece = Vec::new();
+    /// Its jobs are of the pieces that begin in a `share` of the file's blobs, laid end to end.
+    pub fn new(checkpoint: &Checkpoint, share: Range<u64>) -> Self {
+        let (mut pieces, mut before) = (Vec::new(), 0);
+        // For each blob: the numbers of its pieces here, and where in `pieces` they begin.
+        let mut taken = Vec::with_capacity(checkpoint.blobs.len());
         for (blob, stored) in checkpoint.blobs.iter().enumerate() {
-            first_piece.push(pieces.len());
-            let starts = (0..stored.len.div_ceil(piece_len(blob))).map(|piece| piece * piece_len(blob));
-            let ranges = starts.map(|start| start..start.saturating_add(piece_len(blob)).min(stored.len));
-            pieces.extend(ranges.map(|bytes| Piece { blob, bytes, footprints: Vec::new() }));
+            let len = piece_len(stored);
+            let [first, end] =
+                [share.start, share.end].map(|at| at.saturating_sub(before).min(stored.len).div_ceil(len));
+            taken.push((first..end, pieces.len()));
+            let bytes = |number: u64| number * len..(number + 1).saturating_mul(len).min(stored.len);
+            pieces.extend((first..end).map(|number| Piece {
+                blob,
+                number,
+                bytes: bytes(number),
+                footprints: Vec::new(),
+            }));
+            before += stored.len;
         }
 
         let mut footprints = IndexSet::with_capacity(checkpoint.tensors.len());
         let mut place = |footprint: Footprint| {
-            let (blob, bytes) = (footprint.view.blob, footprint.bytes());
+            let (spanned, (here, first)) = (Self::pieces_of(&footprint, checkpoint), &taken[footprint.view.blob]);
             let (index, is_new) = footprints.insert_full(footprint);
-            if is_new && !bytes.is_empty() {
-                for piece in bytes.start / piece_len(blob)..bytes.end.div_ceil(piece_len(blob)) {
-                    pieces[first_piece[blob] + piece as usize].footprints.push(index);
-                }
+            for number in (spanned.start.max(here.start)..spanned.end.min(here.end)).filter(|_| is_new) {
+                pieces[first + (number - here.start) as usize].footprints.push(index);
             }
             index
         };
@@ -66,4 +75,14 @@ impl Plan {
         }
         Self { footprints, footprint_of_tensor, jobs }
     }
+
+    /// The numbers of the pieces that a footprint reaches into.
+    pub fn pieces_of(footprint: &Footprint, checkpoint: &Checkpoint) -> Range<u64> {
+        let (bytes, len) = (footprint.bytes(), piece_len(&checkpoint.blobs[footprint.view.blob]));
+        if bytes.is_empty() { 0..0 } else { bytes.start / len..bytes.end.div_ceil(len) }
+    }
+}
+
+fn piece_len(blob: &Blob) -> u64 {
+    if blob.is_seekable() { JOB_BYTES } else { u64::MAX }
 }

@@ -1,7 +1,8 @@
 use ckpt_audit_sdk::Stats;
+use serde::{Deserialize, Serialize};
 
 /// The statistics of some elements, in a form that merges.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Tally {
     pub finite: u64,
     pub nan: u64,

@@ -140,7 +140,8 @@ typedef struct AuditTensor {
     AuditText parameter_name;
 } AuditTensor;
 
-/* Every kind but UNKNOWN and PICKLE_GLOBAL is a read failure: the run exits 2 unless a finding reports it. */
+/* Every kind but UNKNOWN, PICKLE_GLOBAL and REPLICAS_DIFFER is a read failure: the run exits 2 unless a finding
+ * reports it. */
 enum AuditObserved {
     AUDIT_OBSERVED_UNKNOWN = 0,
     AUDIT_OBSERVED_TRUNCATED = 1, /* amount: the least number of bytes missing, or 0 */
@@ -150,6 +151,7 @@ enum AuditObserved {
     AUDIT_OBSERVED_MISSING_SHARD = 5,    /* subject: the absent file; amount: its tensors, or 0 */
     AUDIT_OBSERVED_PICKLE_GLOBAL = 6,    /* subject: module.name; amount: calls; detail: one call */
     AUDIT_OBSERVED_UNREADABLE = 7,       /* a limit, a missing feature or an I/O error */
+    AUDIT_OBSERVED_REPLICAS_DIFFER = 8,  /* since 1.1. subject: what ranks hold copies of; amount: values that differ */
 };
 
 typedef struct AuditObservation {

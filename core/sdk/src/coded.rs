@@ -7,10 +7,11 @@ macro_rules! coded_enum {
     }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
         #[non_exhaustive]
         pub enum $enum {
-            $(#[$first_meta])* #[default] $first = $first_code,
-            $($(#[$variant_meta])* $variant = $code,)*
+            $(#[$first_meta])* #[cfg_attr(feature = "host", serde(rename = $first_name))] #[default] $first = $first_code,
+            $($(#[$variant_meta])* #[cfg_attr(feature = "host", serde(rename = $name))] $variant = $code,)*
         }
 
         impl $enum {

@@ -5,6 +5,7 @@ pub const IGNORE_INDEX: i64 = -100;
 
 /// The training data, and the special tokens of the model that reads it.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Data {
     /// The path given to `--data`.
@@ -37,6 +38,7 @@ coded_enum! {
 
 /// Tokens as they enter the model, before truncation and before the labels' shift.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Sequence<'a> {
     /// Which of the row's sequences this is.
@@ -62,6 +64,7 @@ impl Sequence<'_> {
 
 /// One row of the training data.
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "host", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Row<'a> {
     /// Its line in the file or, where rows are not lines, its place; from 1.

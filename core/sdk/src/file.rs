@@ -2,6 +2,7 @@ use crate::{Origin, Value};
 
 /// One row of the file table.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct File {
     /// Its place in [`Run::files`](crate::Run::files).
@@ -9,7 +10,7 @@ pub struct File {
     /// The path, starting as the user gave it.
     pub path: String,
     /// What its content is: `safetensors`, `pytorch`, `pytorch-legacy`, `pickle`, `npy`, `npz`,
-    /// `deepspeed-zero`, `pytorch-distributed`, `json`, `unknown` and so on.
+    /// `deepspeed-zero`, `pytorch-distributed`, `pytorch-dtensor`, `megatron`, `gguf`, `json`, `unknown` and so on.
     pub format: String,
     /// Its size in bytes.
     pub size: u64,
@@ -54,6 +55,8 @@ coded_enum! {
         PickleGlobal = 6 "pickle-global",
         /// The file may be sound, but is past a limit, needs a missing feature or met an I/O error.
         Unreadable = 7 "unreadable",
+        /// Ranks' copies of `subject` must be equal, and differ in `amount` values. `tensors` are the whole and the copy.
+        ReplicasDiffer = 8 "replicas-differ",
     }
 }
 
@@ -61,12 +64,13 @@ impl Observed {
     /// Whether it means that something could not be read. The run exits 2 unless a finding
     /// [reports](crate::Finding::reports) each such observation.
     pub fn is_failure(self) -> bool {
-        !matches!(self, Self::PickleGlobal | Self::Unknown)
+        !matches!(self, Self::PickleGlobal | Self::ReplicasDiffer | Self::Unknown)
     }
 }
 
 /// Something that a reader noticed. Readers only observe; plugins judge.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Observation {
     /// Unique within the run.

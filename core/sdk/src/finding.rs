@@ -14,6 +14,7 @@ coded_enum! {
 
 /// One cause, however many tensors it touches.
 #[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 #[must_use = "add it to the report"]
 pub struct Finding {

@@ -2,6 +2,7 @@ use crate::Tensor;
 
 /// What the run did on its way to this save: its log, and how its weights moved from save to save.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct History {
     /// The path of the log. Empty when there is none.
@@ -24,6 +25,7 @@ pub struct History {
 
 /// One logged figure. A long log is thinned out, but for its end and what is not finite.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Series {
     /// One of this type's constants, whatever the logger calls it, or else the logger's own name.
@@ -36,6 +38,7 @@ pub struct Series {
 
 /// How the weight matrices changed between two saves, judged on a sample of each.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Move {
     /// The earlier save's path.
@@ -48,6 +51,7 @@ pub struct Move {
 
 /// The model that the adapter is said to have been merged into, as in `audit MERGED ADAPTER --base BASE`.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Merged {
     /// Its path.

@@ -3,6 +3,7 @@ use crate::{Dtype, Origin};
 /// What the host has worked out from the files and the recipe: which parameters the model has, and which of them train.
 /// Files and tensors are given by their places in the run's tables.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Plan {
     /// The weights that lie beside a `config.json`, of the subject and of its base.
@@ -19,6 +20,7 @@ pub struct Plan {
 
 /// What `from_pretrained` would make of a `config.json` and the weights beside it.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Model {
     /// Whether it is the subject or its base.
@@ -54,6 +56,7 @@ coded_enum! {
 
 /// A parameter or running statistic of a [`Model`].
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Parameter {
     /// Its name in the loaded model, which may not be the one that it is saved under.
@@ -90,6 +93,7 @@ coded_enum! {
 
 /// A tensor that loading would pass over.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Stray {
     /// The tensor.
@@ -102,6 +106,7 @@ pub struct Stray {
 
 /// A LoRA adapter, saved or only planned.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Adapter {
     /// Its `adapter_config.json`.
@@ -121,6 +126,7 @@ pub struct Adapter {
 
 /// One adapted module. A is `[rank, inputs...]` and B is `[outputs, rank, ...]`.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Lora {
     /// As it is saved, without PEFT's prefix.
@@ -158,6 +164,7 @@ impl Lora {
 
 /// A parameter that trains.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Trainable {
     /// `None` for optimizer state whose parameter is no one tensor for certain, and for an adapter that is only planned.

@@ -18,6 +18,7 @@ coded_enum! {
 
 /// One value of the recipe.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Setting {
     /// The key, as `--set` spells it.
@@ -47,6 +48,7 @@ impl Setting {
 
 /// How the model is to be trained, in the vocabulary of `--set`.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Recipe {
     /// Whether there is optimizer state or any training setting.

@@ -127,6 +127,7 @@ coded_enum! {
 
 /// What one pass over a tensor found. Complex values count by their magnitude.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Stats {
     /// How many elements are finite. When none is, `min` to `rms` are NaN.
@@ -173,6 +174,7 @@ impl Stats {
 
 /// A piece of a tensor that is split over several files, as ZeRO and FSDP save it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Part {
     /// Its file's place in [`Run::files`](crate::Run::files).
@@ -185,6 +187,7 @@ pub struct Part {
 
 /// One row of the tensor table.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Tensor {
     /// Its place in [`Run::tensors`](crate::Run::tensors).

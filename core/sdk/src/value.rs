@@ -2,6 +2,7 @@ use std::fmt;
 
 /// A node of a metadata tree, a setting's value or a finding's evidence.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum Value {
     /// `None` or `null`, and whatever has no other form here, such as raw bytes.

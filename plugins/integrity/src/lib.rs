@@ -11,6 +11,7 @@ mod no_tensors;
 mod not_a_checkpoint;
 mod placeholder_tensor;
 mod quantization;
+mod replicas_differ;
 mod tied_weights;
 mod truncated;
 mod unsafe_pickle;
@@ -32,6 +33,7 @@ impl Plugin for Integrity {
         checksum::RULE,
         zeroed::RULE,
         missing_shard::RULE,
+        replicas_differ::RULE,
         incomplete_save::RULE,
         no_tensors::RULE,
         unsafe_pickle::RULE,
@@ -48,6 +50,7 @@ impl Plugin for Integrity {
             checksum::check,
             zeroed::check,
             missing_shard::check,
+            replicas_differ::check,
             incomplete_save::check,
             no_tensors::check,
             unsafe_pickle::check,

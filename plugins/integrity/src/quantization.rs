@@ -1,6 +1,6 @@
 //! Whether a model's codes, scales and `quantization_config` go together.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use ckpt_audit_sdk::text::fold_names;
 use ckpt_audit_sdk::{Finding, Model, Role, Run, Tensor, Value};
@@ -90,7 +90,15 @@ pub fn zero_scales(run: &Run) -> Option<Finding> {
         .collect();
     // Codes that are NaN are `nan-scan`'s to report, with this as their cause.
     let has_values = |codes: &&Tensor| codes.stats.is_none_or(|stats| stats.min < stats.max && stats.non_finite() == 0);
-    zero.retain(|scale| codes.get(&module(&scale.name)).is_some_and(has_values));
+    // A block of zeros is its scale's two bytes and one code.
+    let has_blocks_with_values = |codes: &Tensor| {
+        let first = run.values(codes, 0..codes.numel().min(4096)).unwrap_or_default();
+        first.iter().map(|byte| byte.to_bits()).collect::<HashSet<_>>().len() > 4
+    };
+    zero.retain(|scale| {
+        let own = codes.get(&module(&scale.name)).copied().filter(has_values);
+        own.is_some_and(|codes| !zeroed::is_inside_blocks(run, scale) || has_blocks_with_values(codes))
+    });
     let names = fold_names(zero.iter().map(|scale| &scale.name));
     let message = format!("the quantization scale is 0 in {names}, so those layers give zeros, or divide by it");
     let fix = "quantize again, with calibration data that reaches every layer and expert";

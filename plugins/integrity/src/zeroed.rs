@@ -44,7 +44,8 @@ const SHORTEST_TAIL: u64 = 4;
 const DOWNLOAD_FIX: &str = "download or copy the file again, and compare its SHA-256 with the source's";
 
 pub fn check(run: &Run, report: &mut Report) -> Result<()> {
-    let stored: Vec<_> = run.tensors().iter().filter(|tensor| tensor.numel() > 0).collect();
+    let stored: Vec<_> =
+        run.tensors().iter().filter(|tensor| tensor.numel() > 0 && !is_inside_blocks(run, tensor)).collect();
     let weights = || stored.iter().copied().filter(|tensor| is_weight(tensor) && tensor.stats.is_some());
     if weights().next().is_none() {
         report.inapplicable(&RULE, "no weights");
@@ -66,6 +67,11 @@ pub fn check(run: &Run, report: &mut Report) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// A GGUF scale lies among its codes, and not after them.
+pub fn is_inside_blocks(run: &Run, tensor: &Tensor) -> bool {
+    tensor.role == Role::QuantizationScale && run.files()[tensor.file].format == "gguf"
 }
 
 fn zeros(tensor: &Tensor) -> u64 {

@@ -40,6 +40,10 @@ impl Gpu {
     /// What to add to any message about a GPU's failure.
     pub const OR_CPU: &str = "--device cpu needs no GPU";
 
+    pub fn ordinal(&self) -> usize {
+        self.context.ordinal()
+    }
+
     pub fn open(ordinal: usize) -> Result<Self, Unusable> {
         let unusable = |is_absent, why| Unusable { ordinal, why, is_absent };
         load_driver().map_err(|why| unusable(true, why))?;

@@ -12,9 +12,8 @@ use ckpt_audit_formats::OpenFile;
 use ckpt_audit_sdk::Row;
 use ckpt_audit_store as store;
 
-use super::row_codec;
-use crate::Progress;
 use crate::subject::Subject;
+use crate::{Progress, row_codec};
 
 /// Rows that take more, all readings together, are read afresh each time.
 const MAX_BYTES: usize = 256 << 20;
@@ -71,7 +70,7 @@ impl KeptRows {
         let known = self.0.borrow().iter().find(|(known, _)| *known == key).map(|(_, rows)| rows.clone());
         match known {
             Some(Some(rows)) => {
-                return row_codec::read(&rows, visit).ok_or("the kept rows could not be read".to_owned());
+                return row_codec::read(&rows, visit).map(drop).ok_or("the kept rows could not be read".to_owned());
             }
             None if more => {}
             _ => return subject.rows(progress, visit),

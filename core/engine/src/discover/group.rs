@@ -7,7 +7,7 @@ use ckpt_audit_formats::shards::{self, ShardName, is_index_name};
 use ckpt_audit_formats::{RankSet, Stack, json};
 use ckpt_audit_store as store;
 
-use super::names::{COMPANION_STEMS, MODEL_STEMS, extension, has_stem, is_byproduct, name, state_kind};
+use super::names::{COMPANION_STEMS, MODEL_STEMS, extension, has_stem, is_byproduct, is_gguf, name, state_kind};
 use super::{Candidate, Expectation, Unit};
 
 /// What Megatron and Lightning save inside a distributed checkpoint's folder, beside its chunks.
@@ -20,7 +20,7 @@ pub(super) fn take_rank_sets(folder: &Path, candidates: &mut Vec<Candidate>, is_
             candidates.extract_if(.., |file| Stack::of(&file.path) == Some(stack)).map(|file| file.path).collect();
         (!files.is_empty()).then(|| RankSet { stack, folder: folder.to_owned(), files, is_whole_folder })
     };
-    [Stack::DeepSpeed, Stack::Distributed].into_iter().filter_map(take).collect()
+    Stack::ALL.into_iter().filter_map(take).collect()
 }
 
 /// Groups one folder's candidates. Its training state goes with the model that a library would load from it.
@@ -65,6 +65,7 @@ pub(super) fn group(
 
     let preference = |unit: &Unit| {
         (
+            is_gguf(&unit.label),
             has_stem(&unit.label, MODEL_STEMS).unwrap_or(usize::MAX),
             is_byproduct(&unit.label),
             !name(&unit.label).contains("safetensors"),
@@ -92,7 +93,7 @@ pub(super) fn group(
             first.label = folder.to_owned();
         }
     }
-    for unit in &mut units {
+    for unit in units.iter_mut().filter(|unit| !has_own_names(unit)) {
         let main = unit.index.as_ref().map(|index| &index.path).or(unit.files.first().map(|file| &file.path));
         let stem = has_stem(main.unwrap_or(&unit.label), MODEL_STEMS);
         let expectation = if stem.is_some() { Expectation::Checkpoint } else { Expectation::Possible };
@@ -107,6 +108,12 @@ pub(super) fn group(
         }
     }
     units
+}
+
+/// GGUF and Megatron name their weights in their own ways, which a config.json near them does not describe.
+fn has_own_names(unit: &Unit) -> bool {
+    unit.files.first().is_some_and(|file| is_gguf(&file.path))
+        || unit.rank_sets.iter().any(|set| set.stack == Stack::Megatron)
 }
 
 /// `optimizer_3.pt` goes with `model_3.pt`, as a loop numbers its saves and accelerate its models.

@@ -10,7 +10,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use ckpt_audit_formats::shards::is_index_name;
-use ckpt_audit_formats::{Checkpoint, RankSet, side};
+use ckpt_audit_formats::{Checkpoint, RankSet, Stack, side};
 use ckpt_audit_store::{self as store, Kind};
 
 pub(crate) use exports::Unread;
@@ -80,7 +80,7 @@ pub(crate) fn discover(paths: &[PathBuf]) -> Vec<Input> {
             Ok(entry) if entry.kind == Kind::Folder => store::with_readers(|| walk(&mut input)),
             Ok(_) if !seen.insert(path) => continue,
             Ok(_) => {
-                let place = *by_folder.entry(path.parent()).or_insert(inputs.len());
+                let place = *by_folder.entry(Stack::folder_of(path)).or_insert(inputs.len());
                 if place == inputs.len() {
                     inputs.push((input, Vec::new()));
                 }
@@ -103,7 +103,7 @@ pub(crate) fn discover(paths: &[PathBuf]) -> Vec<Input> {
         let mut candidates = named.iter().filter(|path| !is_sidecar(path)).map(candidate).collect();
         input.side_files =
             named.iter().filter(|path| is_sidecar(path) && side::is_side_file(&name(path))).cloned().collect();
-        let folder = named[0].parent().unwrap_or(Path::new(""));
+        let folder = Stack::folder_of(&named[0]);
         let rank_sets = take_rank_sets(folder, &mut candidates, false);
         input.units = group(folder, candidates, rank_sets, false);
         if let ([only], [unit]) = (&named[..], &mut input.units[..])

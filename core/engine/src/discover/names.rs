@@ -7,7 +7,7 @@ use ckpt_audit_formats::shards::{ShardName, is_index_name};
 
 use super::Expectation;
 
-const CHECKPOINT_EXTENSIONS: &[&str] = &["safetensors", "pt", "pth", "ckpt", "sft", "pdparams", "pdopt"];
+const CHECKPOINT_EXTENSIONS: &[&str] = &["safetensors", "pt", "pth", "ckpt", "sft", "pdparams", "pdopt", "gguf"];
 /// Checkpoints use these, and so do datasets and caches.
 const SHARED_EXTENSIONS: &[&str] = &["bin", "pkl", "pickle", "tar", "th", "torch", "ptl", "npy", "npz"];
 /// What a shell's `folder/*` passes along with the checkpoint.
@@ -81,7 +81,11 @@ pub(crate) fn is_result(path: &Path) -> bool {
 
 /// The same, or as an export. Resuming has no use for either.
 pub(crate) fn is_byproduct(path: &Path) -> bool {
-    is_result(path) || has_word(path, &["merged", "export", "exported"])
+    is_result(path) || is_gguf(path) || has_word(path, &["merged", "export", "exported"])
+}
+
+pub(super) fn is_gguf(path: &Path) -> bool {
+    extension(path) == "gguf"
 }
 
 /// The kind of training state that a file is named after: `rng_state` for `rng_state_3.pth`.

@@ -46,7 +46,10 @@ pub(super) fn walk(input: &mut Input) {
             Sorted::Folder => input.folders.extend(Some(path).filter(|folder| is_save_folder(folder))),
             Sorted::Unlisted(error) => input.errors.push(format!("{}: {error}", path.display())),
             Sorted::Candidate(expectation) => {
-                let folder = folder_at(&mut folders, path.parent().unwrap_or(Path::new("")));
+                let folder = folder_at(
+                    &mut folders,
+                    Some(Stack::folder_of(&path)).filter(|it| it.starts_with(&input.path)).unwrap_or(&input.path),
+                );
                 folder.candidates.push(Candidate { path, expectation });
             }
             Sorted::Foreign(format) => input.unread.push(Unread::foreign(path, format)),
@@ -115,7 +118,10 @@ fn adopt_rank_sets(folders: &mut Folders, root: &Path) {
             let belongs = match stack {
                 Stack::DeepSpeed => has_state && children.len() == 1,
                 // `model_100` beside `model_200` is a series of saves.
-                Stack::Distributed => PARTS_OF_A_SAVE.contains(&stem(child).as_str()) && alike[&stem(child)] == 1,
+                Stack::Megatron => false,
+                Stack::Distributed | Stack::DistributedShards => {
+                    PARTS_OF_A_SAVE.contains(&stem(child).as_str()) && alike[&stem(child)] == 1
+                }
             };
             if belongs {
                 let mut sets = std::mem::take(&mut folder_at(folders, child).rank_sets);

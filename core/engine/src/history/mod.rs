@@ -4,6 +4,7 @@ mod beside;
 mod logs;
 mod trail;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 use ckpt_audit_formats::log::{Log, Unit};
@@ -23,6 +24,8 @@ pub(crate) struct Historian {
     /// Of all the checkpoints that will come.
     places: Vec<Place>,
     trails: Vec<Trail>,
+    /// By label: what became of the weights of saves that will come out of order.
+    foreseen: HashMap<PathBuf, History>,
 }
 
 impl Historian {
@@ -42,7 +45,19 @@ impl Historian {
         std::mem::take(&mut self.logs.unread)
     }
 
+    /// Follows the weights through a save that has not been scanned, and may never be. Saves come in order here.
+    pub fn foresee(&mut self, subject: &Subject) -> Result<(), String> {
+        let mut history = self.follow(subject, false)?;
+        history.series = Vec::new();
+        self.foreseen.insert(subject.label.clone(), history);
+        Ok(())
+    }
+
     pub fn history_of(&mut self, subject: &Subject) -> Result<History, String> {
+        self.follow(subject, true)
+    }
+
+    fn follow(&mut self, subject: &Subject, is_scanned: bool) -> Result<History, String> {
         let place = Place::of(&subject.label);
         let contents = Contents::of(&subject.tables, &subject.folders[0]);
         let mut history = History::default();
@@ -52,13 +67,17 @@ impl Historian {
             (history.log, history.series) = (log.path.display().to_string(), log.series.clone());
             history.step = step_in(&log, subject, &contents, place.as_ref());
         }
+        if let Some(foreseen) = self.foreseen.get(&subject.label).cloned() {
+            (history.moves, history.lost, history.lost_since) = (foreseen.moves, foreseen.lost, foreseen.lost_since);
+            return Ok(history);
+        }
         let Some(place) = place else { return Ok(history) };
         // One save's files, or one folder's series, may come in turns. Other folders are done with.
         self.trails.retain(|trail| trail.place.folder == place.folder);
         let known = self.trails.iter().position(|trail| place.is_of_series(&trail.place));
         let earlier = known.map(|at| self.trails.swap_remove(at)).filter(|trail| place.follows(&trail.place));
         if earlier.is_some() || !history.is_last {
-            self.trails.push(Trail::through(subject, place, earlier, &mut history)?);
+            self.trails.push(Trail::through(subject, is_scanned, place, earlier, &mut history)?);
         }
         Ok(history)
     }

@@ -30,13 +30,17 @@ struct Weight {
     /// In the first save that had it, and in the latest.
     first: Option<Stats>,
     stats: Option<Stats>,
+    /// The root mean square that it first had.
+    scale: f64,
     sample: Vec<f32>,
 }
 
 impl Trail {
-    /// Goes on to this save, and tells its `history` what has changed.
+    /// Goes on to this save, and tells its `history` what has changed. One that is not scanned gives its names and, for
+    /// a run with no log to judge it by, its samples.
     pub fn through(
         subject: &Subject,
+        is_scanned: bool,
         place: Place,
         earlier: Option<Self>,
         history: &mut History,
@@ -59,14 +63,14 @@ impl Trail {
             known.retain(|name, _| names.contains(name));
         } else if !names.is_empty() && subject.tables.is_whole(Origin::Subject) {
             // A tied weight is saved under both names in some formats.
-            let is_tied = |lost: &Weight| {
+            let is_tied = |name: &str, lost: &Weight| {
+                let is_twin = |it: &Weight| (&it.shape, it.stats) == (&lost.shape, lost.stats);
+                let is_in_a_layer = name.split('.').any(|word| word.parse::<u32>().is_ok());
                 lost.shape.len() == 2
-                    && names
-                        .iter()
-                        .map(|name| &known[name])
-                        .any(|it| (&it.shape, it.stats) == (&lost.shape, lost.stats))
+                    && (is_scanned || !is_in_a_layer)
+                    && names.iter().any(|name| is_twin(&known[name]))
             };
-            let lost = known.iter().filter(|(name, weight)| !names.contains(*name) && !is_tied(weight));
+            let lost = known.iter().filter(|(name, weight)| !names.contains(*name) && !is_tied(name, weight));
             history.lost = lost.map(|(name, _)| name.clone()).collect();
             history.lost.sort();
         }
@@ -78,9 +82,10 @@ impl Trail {
 
         let (stored, mut distances) = (StoredTensors::new(subject.files()), Vec::new());
         let is_changed = |it: &Tensor| known.get(&name(it)).is_none_or(|weight| weight.stats != it.stats);
-        let has_changed = tensors.iter().any(|tensor| is_changed(tensor));
+        let has_changed = !is_scanned || tensors.iter().any(|tensor| is_changed(tensor));
         let is_matrix = |it: &Tensor| {
-            it.shape.len() > 1 && it.role == Role::Weight && it.stats.is_some() && !starts_at_zero(it.key())
+            let has_values = if is_scanned { it.stats.is_some() } else { history.series.is_empty() };
+            it.shape.len() > 1 && it.role == Role::Weight && has_values && !starts_at_zero(it.key())
         };
         let (matrices, others): (Vec<&Tensor>, Vec<_>) = tensors.iter().copied().partition(|tensor| is_matrix(tensor));
         let spacing = matrices.len() / SAMPLED_MATRICES + 1;
@@ -90,7 +95,11 @@ impl Trail {
             let mut sample = Vec::new();
             if is_sampled && at < matrices.len() && tensor.numel() > 0 {
                 sample.resize(SAMPLED_ELEMENTS.min(tensor.numel()) as usize, 0.0);
-                stored.floats(tensor.index, (tensor.numel() - sample.len() as u64) / 2, &mut sample)?;
+                match stored.floats(tensor.index, (tensor.numel() - sample.len() as u64) / 2, &mut sample) {
+                    // Its own check will say why, if it gets one.
+                    Err(_) if !is_scanned => sample.clear(),
+                    read => read?,
+                }
             }
             if let Some(before) = &before {
                 history
@@ -98,8 +107,14 @@ impl Trail {
                     .extend((tensor.stats.is_some() && before.first == tensor.stats).then_some(tensor.index));
                 distances.extend(before.distance_to(&sample));
             }
-            let first = before.map_or(tensor.stats, |weight| weight.first);
-            known.insert(name(tensor), Weight { shape: tensor.shape.clone(), first, stats: tensor.stats, sample });
+            let of_sample =
+                || (sample.iter().map(|it| f64::from(*it).powi(2)).sum::<f64>() / sample.len() as f64).sqrt();
+            let own = (tensor.stats, tensor.stats.map_or_else(of_sample, |stats| stats.rms));
+            let (first, scale) = before.map_or(own, |weight| (weight.first, weight.scale));
+            known.insert(
+                name(tensor),
+                Weight { shape: tensor.shape.clone(), first, stats: tensor.stats, scale, sample },
+            );
         }
         history.unmoved.sort_unstable();
         distances.sort_by(f64::total_cmp);
@@ -115,6 +130,6 @@ impl Weight {
     /// `None` if it has not changed, is not finite, or had no size to measure by.
     fn distance_to(&self, sample: &[f32]) -> Option<f64> {
         let squares: f64 = self.sample.iter().zip(sample).map(|(a, b)| (f64::from(*a) - f64::from(*b)).powi(2)).sum();
-        Some((squares / sample.len() as f64).sqrt() / self.first?.rms).filter(|it| it.is_normal())
+        Some((squares / sample.len() as f64).sqrt() / self.scale).filter(|it| it.is_normal())
     }
 }

@@ -1,5 +1,6 @@
 //! Opens checkpoints.
 
+mod rank_files;
 mod scanned;
 mod weightless;
 mod writing;
@@ -51,6 +52,7 @@ fn open_units(input: &mut Input) -> Vec<Opened> {
     let steps = crate::captured::take(input);
     let units = std::mem::take(&mut input.units);
     let mut units: Vec<_> = units.into_iter().map(|unit| open_unit(unit, input)).collect();
+    rank_files::join(&mut units, &input.path);
     input.passed_over.extend(input.unread.iter().map(|file| format!("{}: {}", file.path.display(), file.reason)));
     add_side_files(&input.side_files, &mut units, &steps);
     if store::is_folder(&input.path) {
@@ -76,7 +78,7 @@ fn open_units(input: &mut Input) -> Vec<Opened> {
     } else if input.errors.is_empty() {
         let others: String = input.passed_over.drain(..).take(3).map(|reason| format!(" ({reason})")).collect();
         input.errors.push(format!(
-            "{}: no checkpoint is there{others}; give a .safetensors, .pth, .pt, .bin or .ckpt file, or its folder",
+            "{}: no checkpoint is there{others}; give a .safetensors, .pth, .pt, .bin, .ckpt or .gguf file, or its folder",
             input.path.display()
         ));
     }

@@ -10,6 +10,7 @@ use ckpt_audit_sdk::text::{bytes, count};
 use ckpt_audit_sdk::{File, Origin, Part, Stats, Tensor, Value};
 
 use crate::Progress;
+use crate::parts::Joined;
 
 /// Files with their statistics.
 #[derive(Clone, Debug, Default)]
@@ -25,14 +26,19 @@ impl Scanned {
         mut files: Vec<Checkpoint>,
         label: &Path,
         scanner: &Scanner,
+        joined: &Joined,
         progress: &dyn Progress,
     ) -> Result<Self, String> {
         // Rank files are scanned as files of their own, and then go back to their checkpoints.
         let counts: Vec<_> = files.iter().map(|file| file.rank_files.len()).collect();
         let rank_files: Vec<_> = files.iter_mut().flat_map(|file| std::mem::take(&mut file.rank_files)).collect();
         files.extend(rank_files);
-        progress.start(&format!("scanning {}", label.display()), files.iter().map(workload).sum());
-        let mut stats = scan(&mut files, scanner, &|bytes| progress.advance(bytes))?;
+        let known: Vec<_> = files.iter_mut().map(|file| Some(joined.sums_of(file)?.finish(file))).collect();
+        let mut unread: Vec<_> =
+            files.iter_mut().zip(&known).filter(|(_, it)| it.is_none()).map(|(it, _)| it).collect();
+        progress.start(&format!("scanning {}", label.display()), unread.iter().map(|file| workload(file)).sum());
+        let mut read = scan(&mut unread, scanner, &|bytes| progress.advance(bytes))?.into_iter();
+        let mut stats: Vec<_> = known.into_iter().filter_map(|stats| stats.or_else(|| read.next())).collect();
         let mut ranks = files.split_off(counts.len()).into_iter().zip(stats.split_off(counts.len()));
         let mut fragment_stats = Vec::new();
         for ((file, stats), count) in files.iter_mut().zip(&mut stats).zip(counts) {

@@ -24,14 +24,12 @@ pub struct Link {
 impl Link {
     /// Starts the `chosen` Python or else the first that has PyTorch, of the one beside the binary and `python3`.
     pub fn start(chosen: Option<&Path>) -> Result<Self, String> {
-        let beside =
-            std::env::current_exe().ok().map(|binary| binary.with_file_name("python3")).filter(|it| it.exists());
-        match (chosen, beside) {
+        match (chosen, super::usual()) {
             (Some(python), _) => Self::start_with(python),
-            (None, Some(python)) => {
-                Self::start_with(&python).or_else(|why| Self::start(Some("python3".as_ref())).or(Err(why)))
+            (None, usual) if usual == Path::new(super::ON_THE_PATH) => Self::start_with(&usual),
+            (None, usual) => {
+                Self::start_with(&usual).or_else(|why| Self::start_with(super::ON_THE_PATH.as_ref()).or(Err(why)))
             }
-            (None, None) => Self::start_with("python3".as_ref()),
         }
     }
 

@@ -5,12 +5,20 @@ mod link;
 use std::fs;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub use link::Link;
 use tempfile::TempDir;
 
 const PACKAGE: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/package.rs"));
+
+const ON_THE_PATH: &str = "python3";
+
+/// The one that the wheel was installed into, which lies beside the binary, or else the one on the `PATH`.
+pub fn usual() -> PathBuf {
+    let beside = std::env::current_exe().map(|binary| binary.with_file_name(ON_THE_PATH));
+    beside.ok().filter(|python| python.exists()).unwrap_or(ON_THE_PATH.into())
+}
 
 /// A new folder that only this user can read. Its `python` holds the package, and `entry` of that as `name`.
 pub fn unpack(entry: &str, name: &str) -> Result<TempDir, String> {

@@ -7,6 +7,7 @@ use ckpt_audit_nan_scan::origin::Operation;
 use ckpt_audit_replay::pytorch::{Data, InPyTorch, Request};
 use ckpt_audit_replay::{Error, Row, Run, Source, Stored, Weight};
 use ckpt_audit_sdk::{Dtype, Setting, Value};
+use ckpt_audit_store as store;
 use serde_json::{Value as Message, json};
 
 use super::course::Resumed;
@@ -54,6 +55,10 @@ impl<'a> Session<'a> {
             .map(|it| json!([it.key, Json(it.value.clone()), fidelity::named([it])]))
             .collect();
         let folder = model.config_path.parent().filter(|it| *it != Path::new("")).unwrap_or(".".as_ref());
+        let is_on_disk = !store::is_url(folder);
+        if !is_on_disk && model.subject.config.has("auto_map") && task.options.trusts_remote_code {
+            return Err(format!("{}: a model's own code is run only from disk; download its folder", folder.display()));
+        }
         let is_as_saved = |weight: &Weight| {
             let file = Path::new(&task.subject.tables.files[task.subject.tables.tensors[weight.stored.id].file].path);
             let name = file.file_name().unwrap_or_default().to_string_lossy();
@@ -61,8 +66,8 @@ impl<'a> Session<'a> {
         };
         let answer = session.ask(&json!({
             "config": Json(model.subject.config.clone()),
-            "folder": folder.to_string_lossy(),
-            "is_as_saved": model.subject.weights.iter().all(is_as_saved),
+            "folder": is_on_disk.then(|| folder.to_string_lossy()),
+            "is_as_saved": is_on_disk && model.subject.weights.iter().all(is_as_saved),
             "weights": weights,
             "adapter": adapter,
             "keys": keys,

@@ -7,7 +7,7 @@ mod pieces;
 mod place;
 mod runs;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use ckpt_audit_sdk::Severity;
@@ -35,6 +35,8 @@ pub struct Timeline {
     pub first_damaged: Option<String>,
     /// The last healthy save.
     pub resume_from: Option<String>,
+    /// How many earlier saves `--latest` had no need to check.
+    pub passed_over: usize,
 }
 
 #[derive(Debug, Serialize)]
@@ -85,7 +87,13 @@ impl Save {
 }
 
 /// One timeline for each run. In a folder, those that training can carry on from come first.
-pub(crate) fn timelines(given: &[PathBuf], checkpoints: &[Audited], findings: &[Finding]) -> Vec<Timeline> {
+/// `unchecked` saves show what the others should have, and are not listed.
+pub(crate) fn timelines(
+    given: &[PathBuf],
+    checked: &[Audited],
+    unchecked: &[Audited],
+    findings: &[Finding],
+) -> Vec<Timeline> {
     let mut damage: HashMap<&str, Vec<&Finding>> = HashMap::new();
     for finding in findings.iter().filter(|finding| finding.is_damage && finding.is_alarm()) {
         // A fault in the log that training got over has left nothing in the save.
@@ -93,24 +101,35 @@ pub(crate) fn timelines(given: &[PathBuf], checkpoints: &[Audited], findings: &[
             damage.entry(&finding.checkpoint).or_default().push(finding);
         }
     }
-    let mut runs = runs::runs(pieces::find(given, checkpoints));
+    let mut runs = runs::runs(pieces::find(given, &Vec::from_iter(checked.iter().chain(unchecked))));
     runs.sort_by_cached_key(|(folder, run)| {
         let checkpoints = run.iter().flat_map(|moment| &moment.pieces).flat_map(Piece::own);
         let has_optimizer = checkpoints.flat_map(|audited| &audited.contents.files).any(|file| file.has_optimizer);
         (*folder, !has_optimizer, run[0].pieces[0].path)
     });
-    runs.iter().map(|(folder, run)| timeline(folder, run, &damage)).collect()
+    let unchecked = unchecked.iter().map(|audited| audited.path.as_str()).collect();
+    runs.iter()
+        .map(|(folder, run)| timeline(folder, run, &unchecked, &damage))
+        .filter(|it| !it.saves.is_empty())
+        .collect()
 }
 
-fn timeline(folder: &Path, run: &[Moment], damage: &HashMap<&str, Vec<&Finding>>) -> Timeline {
-    let saves: Vec<_> =
+fn timeline(
+    folder: &Path,
+    run: &[Moment],
+    unchecked: &HashSet<&str>,
+    damage: &HashMap<&str, Vec<&Finding>>,
+) -> Timeline {
+    let mut saves: Vec<_> =
         run.iter().zip(needs::lacking(run)).map(|(moment, lacks)| judge(moment, lacks, damage)).collect();
+    saves.retain(|save| !save.checkpoints.iter().any(|path| unchecked.contains(path.as_str())));
     let first_damaged = saves.iter().find(|save| matches!(save.state, Health::Suspect | Health::Damaged));
     let resume_from = saves.iter().rfind(|save| save.state == Health::Healthy);
     Timeline {
         path: if folder == Path::new("") { ".".to_owned() } else { folder.display().to_string() },
         first_damaged: first_damaged.map(|save| save.path.clone()),
         resume_from: resume_from.map(|save| save.path.clone()),
+        passed_over: run.len() - saves.len(),
         saves,
     }
 }

@@ -49,7 +49,7 @@ impl<'a> Piece<'a> {
 }
 
 /// `given` are the paths that the user named. A number in a folder above them, as in `model-2024/run`, says nothing.
-pub(super) fn find<'a>(given: &[PathBuf], checkpoints: &'a [Audited]) -> Vec<Piece<'a>> {
+pub(super) fn find<'a>(given: &[PathBuf], checkpoints: &[&'a Audited]) -> Vec<Piece<'a>> {
     let given: HashSet<&Path> = given.iter().map(PathBuf::as_path).collect();
     let around = |audited: &'a Audited| {
         let path = Path::new(&audited.path);
@@ -58,7 +58,7 @@ pub(super) fn find<'a>(given: &[PathBuf], checkpoints: &'a [Audited]) -> Vec<Pie
         path.ancestors().take_while(is_given).chain(folder).collect::<Vec<_>>()
     };
     let mut all = BTreeMap::new();
-    for (audited, path) in checkpoints.iter().flat_map(|it| around(it).into_iter().map(move |path| (it, path))) {
+    for (audited, path) in checkpoints.iter().flat_map(|&it| around(it).into_iter().map(move |path| (it, path))) {
         let new = || {
             let is_file = store::is_file(path);
             let name = Name::new(&name(path), is_file);
@@ -71,7 +71,7 @@ pub(super) fn find<'a>(given: &[PathBuf], checkpoints: &'a [Audited]) -> Vec<Pie
     number_siblings(&mut all, &states);
 
     let mut saves: BTreeMap<&Path, Vec<&Audited>> = BTreeMap::new();
-    for audited in checkpoints {
+    for &audited in checkpoints {
         let pieces: Vec<_> = around(audited).into_iter().map(|path| &all[path]).collect();
         if let Some(save) = save_among(&pieces, &states) {
             saves.entry(save).or_default().push(audited);

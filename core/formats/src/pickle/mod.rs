@@ -86,6 +86,14 @@ impl Pickle {
         }
     }
 
+    /// An attribute of an object that has a few, whose state is a dict, or `(None, dict)` if it has slots.
+    pub fn field(&self, of: Id, name: &str) -> Option<Id> {
+        const MOST_FIELDS: usize = 32;
+        let state = self.instance(of)?.state?;
+        let Object::Dict(fields) = self.get(self.list(state).last().copied().unwrap_or(state)) else { return None };
+        fields.iter().take(MOST_FIELDS).find(|&&(key, _)| self.text(key) == Some(name)).map(|&(_, value)| value)
+    }
+
     pub fn instance(&self, id: Id) -> Option<&Instance> {
         if let Object::Instance(instance) = self.get(id) { Some(instance) } else { None }
     }

@@ -46,6 +46,7 @@ impl Joiner {
     /// Adds a tensor that one file holds whole.
     pub fn copy(&mut self, name: String, file: usize, stored: &StoredTensor) -> Result<usize, Fault> {
         let tensor = self.tensor(name, stored.dtype, &stored.shape, stored.role)?;
+        self.whole.tensors[tensor].shard.clone_from(&stored.shard);
         self.part(tensor, vec![0; stored.shape.len()], file, stored).map(|()| tensor)
     }
 
@@ -55,6 +56,7 @@ impl Joiner {
             Err(fault) => {
                 self.whole.rank_files.iter_mut().for_each(Checkpoint::forget_contents);
                 self.whole.forget_contents();
+                self.whole.observations.retain(|seen| seen.tensors.is_empty());
                 self.whole.observe(fault);
             }
         }

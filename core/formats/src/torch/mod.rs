@@ -1,6 +1,7 @@
 //! What `torch.save` and `pickle.dump` write.
 
 mod archive;
+mod dtensor;
 mod legacy;
 mod modules;
 mod numpy;
@@ -10,6 +11,7 @@ mod tensors;
 mod tree;
 
 pub(crate) use archive::{archive_root, least_size, read_archive};
+pub use dtensor::Shard;
 pub(crate) use legacy::read_pickles;
 
 use ckpt_audit_sdk::Value;

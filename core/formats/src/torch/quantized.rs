@@ -42,10 +42,15 @@ impl Builder<'_> {
     }
 
     /// A subclass with no storage of its own, such as a DTensor or one of torchao's.
-    pub(super) fn wrapper(&mut self, state: Id) -> Result<Value, Fault> {
+    pub(super) fn wrapper(&mut self, args: Id, state: Id) -> Result<Value, Fault> {
         let attributes = self.named(state)?;
         if let Some(&(_, local)) = attributes.iter().find(|(name, _)| *name == "_local_tensor") {
-            return self.value(local);
+            let local = self.value(local)?;
+            let spec = attributes.iter().find(|(name, _)| *name == "_spec").map(|(_, spec)| *spec);
+            if let (Value::Tensor(index), Some(spec), [_, _, shape, ..]) = (&local, spec, self.pickle.list(args)) {
+                self.checkpoint.tensors[*index].shard = super::dtensor::shard(self.pickle, spec, *shape).map(Box::new);
+            }
+            return Ok(local);
         }
         // Its parts are no weights, even where it is a parameter: their names say what they are.
         let outer = self.role.take();

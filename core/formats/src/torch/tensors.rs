@@ -34,7 +34,7 @@ impl Builder<'_> {
                 "torch._tensor._rebuild_from_type_v2" | "torch._tensor._rebuild_from_type",
                 [function, _, args, state],
             )) => match pickle.global(*function).unwrap_or_default() {
-                "torch._utils._rebuild_wrapper_subclass" => self.wrapper(*state).map(Some),
+                "torch._utils._rebuild_wrapper_subclass" => self.wrapper(*args, *state).map(Some),
                 function => self.with_attributes(*state, |this| this.rebuild(function, pickle.list(*args))),
             },
             Some((function, args)) => self.rebuild(function, args),

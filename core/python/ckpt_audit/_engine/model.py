@@ -79,7 +79,10 @@ def _config(opened: Message, settings: Mapping[str, Any]) -> Any:
             raise Refusal(f"transformers {transformers.__version__} does not know {name}; a later one may")
         if not trusts:
             raise Refusal(f"{name} comes with code of its own; read it, and add --trust-remote-code to run it")
-    config = transformers.AutoConfig.from_pretrained(opened["folder"], trust_remote_code=trusts, local_files_only=True)
+    if (folder := opened["folder"]) is None:
+        config = transformers.CONFIG_MAPPING[said["model_type"]].from_dict(dict(said))
+    else:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusts, local_files_only=True)
     if settings["loss"] == "reward":
         config.num_labels = 1
     if opened["pad"] is not None and "Classification" in str(config.architectures) or settings["loss"] == "reward":

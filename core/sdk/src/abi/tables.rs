@@ -2,6 +2,7 @@ use crate::{Data, File, History, Merged, Origin, Plan, Recipe, Tensor, Value};
 
 /// All that a plugin sees of a checkpoint without asking for values.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 pub struct Tables {
     pub files: Vec<File>,
     pub tensors: Vec<Tensor>,

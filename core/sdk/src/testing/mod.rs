@@ -193,7 +193,8 @@ impl Case {
     pub fn try_check<P: Plugin>(&self) -> Result<Checked, String> {
         let plugin = Handle::linked::<P>()?;
         for (rule, name, value) in &self.options {
-            let option = plugin.rule(rule).and_then(|rule| rule.options.iter().find(|option| option.name == *name));
+            let option =
+                plugin.about.rule(rule).and_then(|rule| rule.options.iter().find(|option| option.name == *name));
             let option = option.ok_or_else(|| format!("it has no rule {rule} with an option {name}"))?;
             option.accept(value).ok_or_else(|| format!("{name} = {value} is of another type than its default"))?;
         }

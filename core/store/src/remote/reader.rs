@@ -115,7 +115,9 @@ impl Reader {
                         continue;
                     }
                     _ => {
-                        return Err(self.place.record(io::Error::other("its connection keeps breaking off; try later")));
+                        return Err(self
+                            .place
+                            .record(io::Error::other("its connection keeps breaking off; try later")));
                     }
                 }
             }

@@ -1,13 +1,14 @@
-//! A `.distcp` file: one whole `torch.save` archive after another, with nothing to say where each begins.
+//! A `.distcp` file: one whole `torch.save` archive after another, with nothing to say where each begins. In its
+//! other variant, one safetensors file with all the tensors follows the archives of the other items.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::Path;
 
 use ckpt_audit_sdk::{Observation, Observed, Value};
 
 use crate::pickle::Budget;
-use crate::{Checkpoint, Fault, Format, OpenFile, StoredTensor, limits, sniff, torch, zip};
+use crate::{Checkpoint, Fault, Format, OpenFile, StoredTensor, limits, safetensors, sniff, torch, zip};
 
 /// About what an archive has on either side of its one tensor.
 const HEADERS: u64 = 2048;
@@ -29,10 +30,12 @@ pub(super) fn read(path: &Path, wanted: &[Wanted]) -> (Checkpoint, Vec<Option<Co
     let mut contents = Vec::new();
     let mut checkpoint = Checkpoint::read_with(path, |file, checkpoint| {
         checkpoint.format = Format::Distributed;
-        // That variant gives every tensor the offset of the one header that follows the other items.
-        if let [_, _, _, _, 0, 0, 0, 0, b'{'] = file.bytes(wanted.last().map_or(0, |last| last.bytes.start), 9)?[..] {
-            return Err(Fault::Refused("it is in the safetensors variant of its format, which is not read".to_owned()));
-        }
+        // The index gives each of those tensors the offset of their one header.
+        let last = wanted.last().map_or(0, |last| last.bytes.start);
+        let together = wanted.iter().rev().take_while(|wanted| wanted.bytes.start == last).count();
+        let has_header = matches!(file.bytes(last, 9)?[..], [_, _, _, _, 0, 0, 0, 0, b'{']);
+        let is_cut_before = together > 1 && file.size < last.saturating_add(9);
+        let (wanted, tensors) = wanted.split_at(wanted.len() - if has_header || is_cut_before { together } else { 0 });
         if let Some([first, second]) = wanted.array_windows().find(|[a, b]| a.bytes.end > b.bytes.start) {
             return Err(Fault::malformed(format!(".metadata gives {} and {} the same bytes", first.name, second.name)));
         }
@@ -58,7 +61,10 @@ pub(super) fn read(path: &Path, wanted: &[Wanted]) -> (Checkpoint, Vec<Option<Co
             contents.push(keep(archive, name, checkpoint));
         }
         checkpoint.observations.extend(globals.into_values().chain(first_fault));
-        match wanted.last().map_or(0, |last| last.bytes.end.saturating_sub(file.size)) {
+        if has_header && contents.len() == wanted.len() {
+            return read_tensors(file, last, tensors, checkpoint, &mut contents);
+        }
+        match wanted.iter().chain(tensors).map(|it| it.bytes.end.saturating_sub(file.size)).max().unwrap_or(0) {
             0 => Ok(()),
             _ if let Err(other @ Fault::NotACheckpoint(_)) = sniff::format_of(file, path) => Err(other),
             missing => Err(Fault::truncated(missing, ".metadata lists more data than it holds")),
@@ -66,6 +72,21 @@ pub(super) fn read(path: &Path, wanted: &[Wanted]) -> (Checkpoint, Vec<Option<Co
     });
     checkpoint.rank = checkpoint.name().strip_prefix("__").and_then(|name| name.split(['_', '.']).next()?.parse().ok());
     (checkpoint, contents)
+}
+
+fn read_tensors(
+    file: &OpenFile,
+    start: u64,
+    wanted: &[Wanted],
+    checkpoint: &mut Checkpoint,
+    contents: &mut Vec<Option<Contents>>,
+) -> Result<(), Fault> {
+    let read = safetensors::read(file, start, checkpoint);
+    let mut held: HashMap<_, _> = checkpoint.tensors.drain(..).map(|tensor| (tensor.name.clone(), tensor)).collect();
+    let lacking = wanted.iter().find(|wanted| !held.contains_key(wanted.name));
+    let alone = |tensor| Contents { root: Value::Tensor(0), tensors: vec![tensor] };
+    contents.extend(wanted.iter().map(|wanted| held.remove(wanted.name).map(alone)));
+    read.and(lacking.map_or(Ok(()), |it| Err(Fault::malformed(format!(".metadata lists {}, which it lacks", it.name)))))
 }
 
 fn read_archive(

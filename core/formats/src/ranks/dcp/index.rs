@@ -6,13 +6,11 @@ use std::ops::Range;
 use ckpt_audit_sdk::Dtype;
 
 use super::tree::Key;
-use crate::pickle::{Budget, Id, Object, Pickle};
+use crate::pickle::{Budget, Id, Pickle};
 use crate::{Fault, checkpoint, limits, shards};
 
 /// Charged for each item and chunk, which a pickle can repeat for two bytes.
 const BYTES_PER_ENTRY: u64 = 128;
-/// The classes here have a few fields each.
-const MOST_FIELDS: usize = 16;
 
 pub(super) struct Item {
     pub name: String,
@@ -43,7 +41,7 @@ pub(super) struct Index {
 impl Index {
     pub fn add(&mut self, pickle: &Pickle) -> Result<(), Fault> {
         let budget = &mut Budget::default();
-        let table = |name: &str| field(pickle, pickle.root, name).map(|id| pickle.entries(id));
+        let table = |name: &str| pickle.field(pickle.root, name).map(|id| pickle.entries(id));
         let (Some(items), Some(stored)) = (table("state_dict_metadata"), table("storage_data")) else {
             return Err(Fault::malformed("it is not the metadata of a distributed checkpoint"));
         };
@@ -54,9 +52,9 @@ impl Index {
 
         let mut places = HashMap::new();
         for (key, place) in stored {
-            let name = text(field(pickle, key, "fqn").unwrap_or_default(), budget)?;
-            let origin = field(pickle, key, "offset").and_then(|id| pickle.sizes(id)).unwrap_or_default();
-            let file = text(field(pickle, place, "relative_path").unwrap_or_default(), budget)?;
+            let name = text(pickle.field(key, "fqn").unwrap_or_default(), budget)?;
+            let origin = pickle.field(key, "offset").and_then(|id| pickle.sizes(id)).unwrap_or_default();
+            let file = text(pickle.field(place, "relative_path").unwrap_or_default(), budget)?;
             budget.charge(8 * origin.len() as u64)?;
             places.insert((name, origin), (self.file(file)?, bytes_of(pickle, place, name)?));
         }
@@ -106,11 +104,11 @@ impl Index {
 }
 
 fn bytes_of(pickle: &Pickle, place: Id, name: &str) -> Result<Range<u64>, Fault> {
-    if let Some(&[transform, ..]) = field(pickle, place, "transform_descriptors").map(|id| pickle.list(id)) {
+    if let Some(&[transform, ..]) = pickle.field(place, "transform_descriptors").map(|id| pickle.list(id)) {
         let transform = pickle.text(transform).unwrap_or("?");
         return Err(Fault::Refused(format!("its chunks pass through {transform}, which audit does not undo")));
     }
-    let number = |key: &str| pickle.size(field(pickle, place, key)?);
+    let number = |key: &str| pickle.size(pickle.field(place, key)?);
     let bytes = number("offset").and_then(|start| Some(start..start.checked_add(number("length")?)?));
     bytes.ok_or_else(|| Fault::malformed(format!("{name} has an invalid offset or length")))
 }
@@ -122,16 +120,16 @@ struct Described {
 }
 
 fn describe(pickle: &Pickle, item: Id, name: &str, budget: &mut Budget) -> Result<Described, Fault> {
-    let Some(chunks) = field(pickle, item, "chunks") else {
+    let Some(chunks) = pickle.field(item, "chunks") else {
         return Ok(Described { tensor: None, boxes: vec![Default::default()] });
     };
-    let sizes = |of: Id, key: &str| pickle.sizes(field(pickle, of, key)?);
+    let sizes = |of: Id, key: &str| pickle.sizes(pickle.field(of, key)?);
     let shape = sizes(item, "size").filter(|shape| checkpoint::numel(shape).is_some());
     let shape = shape.ok_or_else(|| Fault::malformed(format!("{name} has an impossible shape")))?;
     // The properties' state is a tuple that begins with the dtype, and was a dict.
-    let dtype = field(pickle, item, "properties").and_then(|properties| {
+    let dtype = pickle.field(item, "properties").and_then(|properties| {
         let first = pickle.list(pickle.instance(properties)?.state?).first().copied();
-        Dtype::parse(pickle.global(first.or_else(|| field(pickle, properties, "dtype"))?)?)
+        Dtype::parse(pickle.global(first.or_else(|| pickle.field(properties, "dtype"))?)?)
     });
 
     let mut boxes = Vec::new();
@@ -149,11 +147,4 @@ fn describe(pickle: &Pickle, item: Id, name: &str, budget: &mut Budget) -> Resul
         boxes.push((origin, sizes));
     }
     Ok(Described { tensor: Some((dtype.unwrap_or_default(), shape)), boxes })
-}
-
-/// An attribute of a dataclass, whose state is a dict, or `(None, dict)` if it has slots.
-fn field(pickle: &Pickle, of: Id, name: &str) -> Option<Id> {
-    let state = pickle.instance(of)?.state?;
-    let Object::Dict(fields) = pickle.get(pickle.list(state).last().copied().unwrap_or(state)) else { return None };
-    fields.iter().take(MOST_FIELDS).find(|&&(key, _)| pickle.text(key) == Some(name)).map(|&(_, value)| value)
 }

@@ -2,6 +2,7 @@
 
 mod chunks;
 mod index;
+pub(super) mod loose;
 mod tree;
 
 use std::collections::BTreeSet;
@@ -18,7 +19,7 @@ use super::joiner::{Joiner, renumbered};
 use crate::pickle::{Budget, Input};
 use crate::{Blob, Checkpoint, Fault, Format, shards, torch};
 use chunks::{Contents, Wanted};
-use index::{Chunk, Index, Item};
+use index::{Index, Item};
 use tree::{Key, Tree};
 
 const METADATA: &str = ".metadata";
@@ -160,7 +161,7 @@ fn join_tensor(
         let cause = format!("the chunks of {} hold {covered} elements, and its shape has {numel}", item.name);
         return Ok((tensor, Some(Fault::Malformed(cause))));
     }
-    if !tiles(shape, &item.chunks) {
+    if !tiles(shape, item.chunks.iter().map(|chunk| (&chunk.origin[..], &chunk.sizes[..]))) {
         return Ok((tensor, Some(Fault::malformed(format!("the chunks of {} overlap", item.name)))));
     }
     let mut problem = None;
@@ -181,7 +182,7 @@ fn join_tensor(
 
 /// Whether the chunks cover each element once. Comparing each pair would be too slow for thousands of ranks, so each
 /// element gets a pseudo-random weight, and the chunks must weigh what the tensor does.
-fn tiles(shape: &[u64], chunks: &[Chunk]) -> bool {
+fn tiles<'a>(shape: &[u64], boxes: impl Iterator<Item = (&'a [u64], &'a [u64])>) -> bool {
     let weigh = |origin: &[u64], sizes: &[u64]| {
         // Summed over a box, the product of its coordinates' weights is a product of one difference for each dimension.
         let before =
@@ -191,7 +192,7 @@ fn tiles(shape: &[u64], chunks: &[Chunk]) -> bool {
             weight.wrapping_mul(before(dim, at + size).wrapping_sub(before(dim, at)))
         })
     };
-    let total = chunks.iter().fold(0u64, |sum, chunk| sum.wrapping_add(weigh(&chunk.origin, &chunk.sizes)));
+    let total = boxes.fold(0u64, |sum, (origin, sizes)| sum.wrapping_add(weigh(origin, sizes)));
     shape.contains(&0) || total == weigh(&vec![0; shape.len()], shape)
 }
 

@@ -3,7 +3,9 @@
 //!
 //! The result is laid out as a plain training checkpoint is: `module/NAME`, and `optimizer/state/NAME/exp_avg`.
 
+mod experts;
 mod files;
+mod layers;
 mod model;
 mod optimizer;
 mod partition;
@@ -16,10 +18,13 @@ use rayon::prelude::*;
 
 use super::RankSet;
 use super::joiner::{Joiner, renumbered};
+use super::slices::{self, Slice, entry, name_state};
 use crate::{Checkpoint, Fault, Format, StoredTensor, shards};
+use experts::Experts;
 use files::{FileName, Ranks};
+use layers::{LayerFile, Layers};
 
-/// Besides the ranks' own files, there are a pipeline's layers and a mixture's experts, which are whole.
+/// Besides the ranks' own files, there are a pipeline's layers and a mixture's experts.
 pub(super) fn is_file_name(name: &str) -> bool {
     let is_whole = ["layer_", "expert_", "expp_rank_"].iter().any(|start| name.starts_with(start));
     is_whole && name.ends_with("_states.pt") || FileName::parse(name).is_some()
@@ -33,7 +38,10 @@ pub(super) fn open(set: &RankSet) -> Vec<Checkpoint> {
     let mut ranks = Ranks::new(&names, &files);
     // Someone who names a few ranks wants those files, and is missing nothing.
     let is_selection = !set.is_whole_folder && !ranks.missing.is_empty();
-    if is_selection || names.iter().all(|name| name.rank.is_none()) {
+    let is_layer = |file: &Checkpoint| LayerFile::parse(&file.name()).is_some();
+    let is_one_file =
+        names.iter().all(|name| name.rank.is_none()) && ranks.slices.len() == 1 && !whole.iter().any(is_layer);
+    if is_selection || names.is_empty() || is_one_file {
         if let Some(first) = files.first_mut().filter(|_| !is_selection) {
             first.observations.extend(ranks.missing.iter().map(|name| shards::missing(name, 0)));
         }
@@ -43,12 +51,18 @@ pub(super) fn open(set: &RankSet) -> Vec<Checkpoint> {
 
     take(&mut ranks.strangers).into_iter().for_each(|(file, fault)| files[file].observe(fault));
     files.iter_mut().zip(&names).for_each(|(file, name)| file.rank = name.rank);
-    let sources: Vec<_> = files
+    let kept_apart = whole.iter().filter_map(|file| Some((file.name(), LayerFile::parse(&file.name())?)));
+    let kept_apart: Vec<_> = kept_apart.collect();
+    files.extend(whole.extract_if(.., |file| is_layer(file)));
+    let mut sources: Vec<_> = files
         .iter_mut()
         .map(|file| Source { metadata: take(&mut file.metadata), tensors: take(&mut file.tensors) })
         .collect();
     let mut joined = Checkpoint::of_folder(&set.folder, Format::Zero);
-    joined.observations.extend(ranks.missing.iter().map(|name| shards::missing(name, 0)));
+    let layers = Layers::gather(&kept_apart, &mut sources, &ranks);
+    let missing = ranks.missing.iter().chain(layers.missing.iter().filter(|_| set.is_whole_folder));
+    joined.observations.extend(missing.map(|name| shards::missing(name, 0)));
+    let experts: Vec<_> = ranks.slices.values().map(|slice| Experts::of(slice, &sources)).collect();
     joined.rank_files = files;
     let mut reader = Reader {
         joiner: Joiner::new(joined),
@@ -57,9 +71,23 @@ pub(super) fn open(set: &RankSet) -> Vec<Checkpoint> {
         used: HashSet::new(),
         listed: HashSet::new(),
     };
-    let metadata = reader.read(&ranks);
-    whole.insert(0, reader.joiner.finish(metadata));
+    let joined = match reader.read(&ranks, &layers, &experts) {
+        Ok(mut slices) if slices.len() > 1 => {
+            let holder = reader.joiner.finish(Ok(Value::Null));
+            slices.retain(|_| !holder.tensors.is_empty());
+            slices.iter_mut().for_each(|slice| with_named_state(&mut slice.tree, &holder));
+            slices::join(holder, &slices, layers.width)
+        }
+        read => reader.joiner.finish(read.map(|mut only| only.pop().map(|slice| slice.tree).unwrap_or_default())),
+    };
+    whole.insert(0, joined);
     whole
+}
+
+/// Without ZeRO, a model file holds an ordinary optimizer.
+fn with_named_state(tree: &mut Value, holder: &Checkpoint) {
+    let weights = tree.get("module").entries().to_vec();
+    entry(tree, "optimizer").into_iter().for_each(|optimizer| name_state(optimizer, &weights, &holder.tensors));
 }
 
 /// A rank file as it is stored.
@@ -83,27 +111,28 @@ struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    fn read(&mut self, ranks: &Ranks) -> Result<Value, Fault> {
-        let mut root = Vec::new();
-        for (&number, slice) in &ranks.slices {
-            let key = format!("mp_rank_{number:02}");
+    fn read(&mut self, ranks: &Ranks, layers: &'a Layers, experts: &'a [Experts]) -> Result<Vec<Slice>, Fault> {
+        let mut slices = Vec::new();
+        for ((&number, slice), experts) in ranks.slices.iter().zip(experts) {
+            let label = format!("mp_rank_{number:02}");
             if ranks.slices.len() > 1 {
-                self.prefix = format!("{key}/");
+                self.prefix = format!("{label}/");
             }
-            let mut model = self.model(slice)?;
-            let optimizer = self.optimizer(slice, &mut model)?;
+            let mut model = self.model(slice, layers.weights.get(&number).map_or(&[], Vec::as_slice))?;
+            let optimizer = self.optimizer(slice, experts, &mut model)?;
             let mut entries = model.into_entries();
             entries.extend(optimizer.map(|optimizer| ("optimizer".to_owned(), optimizer)));
-            for file in (0..self.sources.len()).filter(|&file| ranks.slice_of[file] == number) {
-                self.leftovers(file)?;
+            let mut configs = self.sources.iter().map(|source| source.metadata.get("ds_config")).enumerate();
+            if let Some((file, config)) = configs.find(|(_, config)| !config.is_null()).filter(|_| slices.is_empty()) {
+                entries.push(("ds_config".to_owned(), self.adopt(file, config)?));
             }
-            if ranks.slices.len() > 1 { root.push((key, Value::Map(entries))) } else { root = entries }
+            (0..ranks.slice_of.len())
+                .filter(|&file| ranks.slice_of[file] == number)
+                .try_for_each(|it| self.leftovers(it))?;
+            slices.push(Slice { label, place: number % layers.width, tree: Value::Map(entries) });
         }
-        let mut configs = self.sources.iter().map(|source| source.metadata.get("ds_config")).enumerate();
-        if let Some((file, config)) = configs.find(|(_, config)| !config.is_null()) {
-            root.push(("ds_config".to_owned(), self.adopt(file, config)?));
-        }
-        Ok(Value::Map(root))
+        (ranks.slice_of.len()..self.sources.len()).try_for_each(|file| self.leftovers(file))?;
+        Ok(slices)
     }
 
     fn stored(&self, (file, index): Place) -> &'a StoredTensor {

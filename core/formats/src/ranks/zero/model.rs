@@ -46,7 +46,7 @@ impl<'a> Model<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub(super) fn model(&mut self, slice: &Slice) -> Result<Model<'a>, Fault> {
+    pub(super) fn model(&mut self, slice: &Slice, layers: &'a [(String, Place)]) -> Result<Model<'a>, Fault> {
         let sources = self.sources;
         let Some(&file) = slice.models.values().find(|&&file| sources[file].metadata.has("module")) else {
             return Ok(Model::default());
@@ -67,6 +67,11 @@ impl<'a> Reader<'a> {
                 self.joiner.whole.tensors[index].role = Some(Role::Buffer);
             }
             model.set(name, value);
+        }
+        for (name, place) in layers {
+            self.used.insert(*place);
+            let tensor = self.joiner.copy(format!("{}module/{name}", self.prefix), place.0, self.stored(*place))?;
+            model.set(name, Value::Tensor(tensor));
         }
         if is_partitioned {
             self.frozen(slice, saved.get("frozen_param_shapes"), &mut model)?;

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use ckpt_audit_sdk::{Dtype, Role, Value};
 
+use super::experts::Experts;
 use super::files::Slice;
 use super::model::{Flats, Model};
 use super::partition::Partitioning;
@@ -15,6 +16,7 @@ const MASTERS: [&str; 2] = ["single_partition_of_fp32_groups", "fp32_flat_groups
 const INNER: [&str; 2] = ["base_optimizer_state", "optimizer_state_dict"];
 
 /// One rank's state.
+#[derive(Clone)]
 struct Saved<'a> {
     rank: u64,
     file: usize,
@@ -56,7 +58,12 @@ type State<'a> = (&'a str, Value);
 
 impl<'a> Reader<'a> {
     /// The state dict that the optimizer would have without ZeRO, keyed by name.
-    pub(super) fn optimizer(&mut self, slice: &Slice, model: &mut Model<'a>) -> Result<Option<Value>, Fault> {
+    pub(super) fn optimizer(
+        &mut self,
+        slice: &Slice,
+        experts: &'a Experts,
+        model: &mut Model<'a>,
+    ) -> Result<Option<Value>, Fault> {
         let sources = self.sources;
         let saved: Vec<_> = slice
             .optimizers
@@ -71,15 +78,32 @@ impl<'a> Reader<'a> {
             // Keys are looked up in both for each partition.
             let options = first.groups.get(group).map_or(0, |options| options.entries().len());
             self.joiner.budget.charge((options + first.root.entries().len()) as u64)?;
-            match self.partition(&saved, partition, slice.world, model)? {
-                Some(states) => by_group.entry(group).or_default().extend(states),
-                None => unjoined += 1,
+            let mut joined = Vec::new();
+            if let Some(by_rank) = experts.shapes.get(&partition) {
+                let (ranks, sharing) = (by_rank.len() as u64, slice.world / by_rank.len() as u64);
+                self.joiner.budget.charge(ranks * saved.len() as u64)?;
+                for (own, shapes) in (0..).zip(by_rank) {
+                    let placed = saved
+                        .iter()
+                        .map(|it| (experts.place(it.rank, ranks, sharing), it))
+                        .filter(|(at, _)| at.0 == own);
+                    let sharers: Vec<_> = placed.map(|((_, rank), it)| Saved { rank, ..it.clone() }).collect();
+                    joined.push(self.partition(&sharers, partition, sharing, Some(shapes), model)?);
+                }
+            } else {
+                // Experts that are not known by their names would share them across ranks.
+                let is_expert = first.groups.get(group).is_some_and(|group| group.get("moe").as_bool() == Some(true));
+                let shapes =
+                    model.shapes.get(partition).filter(|_| model.shapes.len() == first.masters.len() && !is_expert);
+                joined.push(self.partition(&saved, partition, slice.world, shapes, model)?);
             }
+            unjoined += usize::from(joined.contains(&None));
+            by_group.entry(group).or_default().extend(joined.into_iter().flatten().flatten());
         }
         if unjoined > 0 && !self.joiner.whole.is_damaged() {
             let total = first.masters.len();
             self.joiner.whole.unread.push(format!(
-                "{unjoined} of {total} ZeRO partitions could not be cut into parameters (experts, or state that was \
+                "{unjoined} of {total} ZeRO partitions could not be cut into parameters (such as state that was \
                  offloaded to NVMe), so what the rank files hold of them is checked flat"
             ));
         }
@@ -108,8 +132,10 @@ impl<'a> Reader<'a> {
         saved: &[Saved<'a>],
         partition: usize,
         world: u64,
+        shapes: Option<&'a Value>,
         model: &mut Model<'a>,
     ) -> Result<Option<Vec<State<'a>>>, Fault> {
+        let Some(shapes) = shapes.filter(|_| !saved.is_empty()) else { return Ok(None) };
         let place = |saved: &Saved, value: &Value| match value {
             Value::Tensor(index) => Some((saved.rank, (saved.file, *index))),
             _ => None,
@@ -128,7 +154,8 @@ impl<'a> Reader<'a> {
                 }
             }
         }
-        let Some(partitioning) = self.partitioning(&saved[0], partition, world, model.shapes, &masters, &kinds) else {
+        let Some(partitioning) = self.partitioning(&saved[0], partition, world, shapes.entries(), &masters, &kinds)
+        else {
             return Ok(None);
         };
 
@@ -168,17 +195,12 @@ impl<'a> Reader<'a> {
         first: &Saved,
         partition: usize,
         world: u64,
-        shapes: &'a [Value],
+        shapes: &'a [(String, Value)],
         masters: &Flats,
         kinds: &[(&str, Flats)],
     ) -> Option<Partitioning<'a>> {
-        let shapes = shapes.get(partition).filter(|_| shapes.len() == first.masters.len())?.entries();
         let of_partition = |key: &str| first.root.get(key).items().get(partition).unwrap_or(&Value::Null);
-        // Experts are partitioned over a few ranks each, and different experts share their names.
-        let is_expert = |group: &Value| group.get("moe").as_bool() == Some(true);
-        if of_partition("partition_count").as_u64().is_some_and(|count| count != world)
-            || first.states.get(partition).and_then(|found| first.groups.get(found.0)).is_some_and(is_expert)
-        {
+        if of_partition("partition_count").as_u64().is_some_and(|count| count != world) {
             return None;
         }
         let partitioning = if first.is_stage_3 {

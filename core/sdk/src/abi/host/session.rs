@@ -42,6 +42,7 @@ pub trait Supplier {
 
 /// What one call of a plugin produced. Every finding names one of its rules, and places that exist.
 #[derive(Debug, Default)]
+#[cfg_attr(feature = "host", derive(serde::Serialize, serde::Deserialize))]
 pub struct Outcome {
     pub findings: Vec<Finding>,
     /// Rule and reason; an empty rule stands for the whole plugin.
@@ -67,18 +68,14 @@ impl<'a> Session<'a> {
 
     /// `options` holds a rule, one of its options and a value. One that the plugin does not accept is left out.
     pub fn check(&self, plugin: &Handle, options: &[(String, String, Value)]) -> Outcome {
-        let declared = plugin.rules.iter().flat_map(|rule| rule.options.iter().map(move |option| (&rule.name, option)));
-        let in_effect = declared.map(|(rule, option)| {
-            let given = options.iter().rfind(|(of, name, _)| of == rule && *name == option.name);
-            let value = given.and_then(|(.., value)| option.accept(value)).unwrap_or_else(|| option.default.clone());
-            (rule.as_str(), option.name.as_str(), value)
-        });
-        let in_effect: Vec<_> = in_effect.collect();
+        let in_effect = plugin.about.in_effect(options);
         let mut arena = Arena::default();
         let call = Call {
             session: self,
-            plugin,
-            options: in_effect.iter().map(|(rule, name, value)| (*rule, *name, arena.value(value))).collect(),
+            options: in_effect
+                .iter()
+                .map(|(rule, name, value)| (rule.as_str(), name.as_str(), arena.value(value)))
+                .collect(),
             cuda_stream: self.supplier.cuda_stream(),
             thread: thread::current().id(),
             strayed: AtomicBool::new(false),
@@ -107,14 +104,13 @@ impl<'a> Session<'a> {
         if status != 0 {
             call.blame(format!("its check returned {status}"));
         }
-        call.outcome.into_inner()
+        plugin.about.vet(call.outcome.into_inner(), self.tables)
     }
 }
 
 /// The context behind the functions of an `AuditRun`.
 struct Call<'a> {
     session: &'a Session<'a>,
-    plugin: &'a Handle,
     /// Rule, option and the value in effect.
     options: Vec<(&'a str, &'a str, AuditValue)>,
     cuda_stream: *mut c_void,
@@ -180,27 +176,6 @@ impl Call<'_> {
             self.blame(format!("it asked for the option {name:?}, which its rule {rule:?} does not declare"));
         }
         found.map(|(.., value)| value)
-    }
-
-    fn pass_over(&self, rule: String, reason: String, list: fn(&mut Outcome) -> &mut Vec<(String, String)>) {
-        if rule.is_empty() || self.plugin.rule(&rule).is_some() {
-            list(&mut self.outcome.borrow_mut()).push((rule, reason));
-        } else {
-            self.blame(format!("it passed over the rule {rule:?}, which it does not declare"));
-        }
-    }
-
-    fn report(&self, finding: Finding) {
-        let tables = self.session.tables;
-        if self.plugin.rule(&finding.rule).is_none() {
-            self.blame(format!("it reported the rule {:?}, which it does not declare", finding.rule));
-        } else if finding.file.is_some_and(|file| file >= tables.files.len())
-            || finding.tensors.iter().any(|&tensor| tensor >= tables.tensors.len())
-        {
-            self.blame(format!("its {} finding names a file or tensor that does not exist", finding.rule));
-        } else {
-            self.outcome.borrow_mut().findings.push(finding);
-        }
     }
 }
 
@@ -270,20 +245,20 @@ unsafe extern "C" fn report(context: *mut c_void, finding: *const AuditFinding) 
         (Some(call), AuditFinding { size: 0, .. }) => {
             call.blame("it did not set the size of its AuditFinding".to_owned());
         }
-        (Some(call), finding) => call.report(unsafe { decode::finding(&finding) }),
+        (Some(call), finding) => call.outcome.borrow_mut().findings.push(unsafe { decode::finding(&finding) }),
         (None, _) => {}
     }
 }
 
 unsafe extern "C" fn skip(context: *mut c_void, rule: AuditText, reason: AuditText) {
     if let Some(call) = unsafe { enter(context) } {
-        unsafe { call.pass_over(decode::text(rule), decode::text(reason), |outcome| &mut outcome.skipped) }
+        call.outcome.borrow_mut().skipped.push(unsafe { (decode::text(rule), decode::text(reason)) });
     }
 }
 
 unsafe extern "C" fn inapplicable(context: *mut c_void, rule: AuditText, reason: AuditText) {
     if let Some(call) = unsafe { enter(context) } {
-        unsafe { call.pass_over(decode::text(rule), decode::text(reason), |outcome| &mut outcome.inapplicable) }
+        call.outcome.borrow_mut().inapplicable.push(unsafe { (decode::text(rule), decode::text(reason)) });
     }
 }
 

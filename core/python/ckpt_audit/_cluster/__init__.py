@@ -1,0 +1,1 @@
+"""Scans parts on a cluster, for the binary."""

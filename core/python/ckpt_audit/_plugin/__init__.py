@@ -1,0 +1,1 @@
+"""Runs a plugin that is written in Python, for the binary."""
