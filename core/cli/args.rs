@@ -183,7 +183,7 @@ pub enum Command {
     },
     /// Be a plugin's process
     #[command(hide = true, name = "for-plugin")]
-    Host { file: PathBuf, python: Vec<OsString> },
+    Host { file: PathBuf, interpreter: Vec<OsString> },
     /// Show what was added, removed, retyped or left untouched between two checkpoints, and what moved most
     Diff {
         /// The earlier checkpoint

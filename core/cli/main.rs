@@ -127,8 +127,8 @@ fn run(args: Args) -> Result<Outcome, String> {
             let (keep, flags) = (keep.as_deref(), options.as_flags());
             watch(&RunOptions { command: &command, steps, keep, on_fault: &on_fault, flags }, options)
         }
-        Some(Command::Host { file, python }) => {
-            engine::serve_plugin(&file, &python).map_err(|error| format!("{}: {error}", file.display()))?;
+        Some(Command::Host { file, interpreter }) => {
+            engine::serve_plugin(&file, &interpreter).map_err(|error| format!("{}: {error}", file.display()))?;
             Ok(Outcome::new(String::new(), Vec::new()))
         }
         Some(Command::Ask { question: Question::Room, .. }) => {

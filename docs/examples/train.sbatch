@@ -11,7 +11,7 @@ audit model --config train.sh --data train.jsonl
 resume=()
 if compgen -G 'out/checkpoint-*' > /dev/null; then
     # A fault in one save fails the check, and is no reason to give up the others.
-    audit out --config train.sh --data train.jsonl --format json > saves.json || true
+    audit out --latest --config train.sh --data train.jsonl --format json > saves.json || true
     save=$(python3 -c 'import json
 runs = [run for run in json.load(open("saves.json"))["timelines"] if run["path"] == "out"]
 print(runs and runs[0]["resume_from"] or "")')

@@ -90,7 +90,7 @@ fn other_files_are_named_as_unread_and_raise_no_alarm() {
         .says("train.bin: it is in no known format")
         .says("HDF5 files are not read");
     scratch.run("m/train.bin").fails("not a checkpoint");
-    scratch.write("only/model.gguf", "GGUF").run("only").fails("GGUF");
+    scratch.write("only/model.ggml", "lmgg").run("only").fails("GGML");
 }
 
 #[test]

@@ -194,7 +194,7 @@ fn tensor_subclasses_are_listed_by_what_they_wrap() {
 #[test]
 fn other_formats_are_named_by_their_content_whatever_they_are_called() {
     let heads: [(&[u8], &str); 6] = [
-        (b"GGUF\x03\0\0\0", "GGUF"),
+        (b"tjgg\x03\0\0\0", "GGML"),
         (b"\x08\x09\x12\x07pytorch\x1a\x03", "ONNX"),
         (b"\x89HDF\r\n\x1a\n", "HDF5"),
         (b"\x1c\0\0\0TFL3", "TensorFlow Lite"),

@@ -45,10 +45,15 @@ impl Scratch {
         self
     }
 
-    /// Copies a sample folder's files to `name`.
+    /// Copies a sample folder to `name`.
     pub fn copy(&self, folder: &str, name: &str) -> &Self {
         for entry in sample(folder).read_dir().unwrap().map(Result::unwrap) {
-            std::fs::copy(entry.path(), self.path(&format!("{name}/{}", entry.file_name().display()))).unwrap();
+            let [from, to] = [folder, name].map(|outer| format!("{outer}/{}", entry.file_name().display()));
+            if entry.path().is_dir() {
+                self.copy(&from, &to);
+            } else {
+                std::fs::copy(entry.path(), self.path(&to)).unwrap();
+            }
         }
         self
     }

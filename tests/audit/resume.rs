@@ -228,3 +228,38 @@ fn only_a_fault_that_lasts_to_the_end_of_the_log_damages_a_save() {
     assert_eq!(state(&[("0", "nan"), ("2", "1")], true), "warning 1 healthy");
     assert_eq!(state(&[("0", "nan"), ("2", "1"), ("0", "nan")], true), "warning 1 suspect");
 }
+
+#[test]
+fn latest_stops_at_the_first_healthy_save_and_still_knows_what_the_others_had() {
+    let scratch = trainer_run(&[9, 10, 200, 1000]);
+    scratch.write("run/checkpoint-9/model.safetensors", "").write("run/checkpoint-9/weights.onnx", "x");
+    let ran = scratch.json("run --latest");
+    assert_eq!((states(&ran), ran.code, ran.list("checkpoints").len()), (vec!["1000 healthy".to_owned()], 0, 1));
+    scratch.run("run --latest").says("Resume from run/checkpoint-1000").says("3 earlier saves");
+
+    save(&scratch, "run/checkpoint-1000/optimizer.pt", f32::NAN);
+    fs::remove_file(scratch.path("run/checkpoint-200/optimizer.pt")).unwrap();
+    let ran = scratch.json("run --latest");
+    assert_eq!(states(&ran), ["10 healthy", "200 incomplete", "1000 damaged"]);
+    assert_eq!((ran.code, &ran.list("timelines")[0]["resume_from"]), (1, &json!("run/checkpoint-10")));
+    scratch.json("@broken.pth --latest").finds(&["error nan-scan/non-finite"]);
+}
+
+#[test]
+fn latest_sees_lost_tensors_and_a_leap_of_the_weights() {
+    let run = |last: &[(&str, f32)]| {
+        let scratch = Scratch::new();
+        for step in 1..=5 {
+            let usual = [("layers.0.weight", 1.0), ("layers.1.weight", 2.0)]
+                .map(|(name, size)| (name, size + 0.001 * step as f32));
+            let weights = if step < 5 { &usual[..] } else { last }.iter();
+            let saved = dict(weights.map(|(name, size)| (name, tensor(&[4, 4], &[0.02 * size, -0.02 * size]))));
+            scratch.pth(&format!("run/step_{step}00.pt"), &saved);
+        }
+        let (latest, all) = (states(&scratch.json("run --latest")), states(&scratch.json("run")));
+        assert_eq!(latest, all[3..]);
+        latest
+    };
+    assert_eq!(run(&[("layers.0.weight", 1.005)]), ["400 healthy", "500 incomplete"]);
+    assert_ne!(run(&[("layers.0.weight", 40.0), ("layers.1.weight", 40.0)])[1], "500 healthy");
+}

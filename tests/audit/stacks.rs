@@ -215,7 +215,7 @@ fn a_rank_of_another_job_is_named() {
 }
 
 #[test]
-fn model_parallel_ranks_are_models_of_their_own() {
+fn model_parallel_ranks_that_hold_the_same_are_one_model() {
     let (scratch, mut job) = (Scratch::new(), Zero::new(2, 2, two_layers()));
     job.in_model.push(("mp_world_size", Py::Int(2)));
     job.write(&scratch.path("save"), healthy);
@@ -223,7 +223,7 @@ fn model_parallel_ranks_are_models_of_their_own() {
     Zero { slice: 1, ..job }.write(&scratch.path("save"), healthy);
     scratch.json("save").finds(&[]);
     let last = scratch.json("inspect save").list("tensors").pop().unwrap();
-    assert_eq!(last["name"], "mp_rank_01/optimizer/state/b.weight/exp_avg_sq");
+    assert_eq!(last["name"], "optimizer/state/b.weight/exp_avg_sq");
     assert_eq!(last["parameter"], "b.weight");
 }
 

@@ -75,8 +75,7 @@ fn side_files_are_checked_wherever_they_lie() {
 #[test]
 fn weights_that_are_not_read_fail_the_check() {
     for (name, contents) in [
-        ("m/model-q4.gguf", &b"GGUF\x03\0\0\0"[..]),
-        ("m/extra/ggml-model.bin", b"lmgg\0\0\0\0\0\0"),
+        ("m/extra/ggml-model.bin", &b"lmgg\0\0\0\0\0\0"[..]),
         ("m/vae.onnx", b"x"),
         ("m/weights.h5", b"\x89HDF\r\n\x1a\n"),
         ("m/weights.bin", &[7; 64]),
@@ -86,7 +85,7 @@ fn weights_that_are_not_read_fail_the_check() {
     let scratch = model();
     symlink("gone", scratch.path("m/weights.bin")).unwrap();
     scratch.run("m").fails("links to a file that is gone");
-    model().write("m/model.gguf", "GGUF").json("m/model.safetensors").finds(&[]);
+    model().write("m/vae.onnx", "x").json("m/model.safetensors").finds(&[]);
 }
 
 #[test]

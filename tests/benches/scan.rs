@@ -23,13 +23,15 @@ fn main() {
     let kernels: Vec<_> =
         Kernel::available().iter().map(|kernel| kernel.name()).filter(|name| *name != "portable").collect();
     println!("4 GiB in the page cache, {} threads, medians of {ROUNDS}", threads());
-    for dtype in [Dtype::BF16, Dtype::F16, Dtype::F32] {
+    for dtype in [Dtype::F8E4M3Fn, Dtype::F32, Dtype::F16, Dtype::BF16] {
         write_safetensors(&safetensors, &layers(dtype, 4 * GIB));
         compare(&format!("{dtype} safetensors"), &safetensors, &kernels);
     }
+    compare_cold("bfloat16 safetensors", &safetensors);
     std::fs::remove_file(&safetensors).unwrap();
     write_pth(&pth, &dict(layers(Dtype::BF16, 4 * GIB)));
     compare("bfloat16 .pth", &pth, &kernels);
+    compare_cold("bfloat16 .pth", &pth);
 
     // Holes take no disk, and are read like any other bytes.
     let header = safetensors_header(&layers(Dtype::BF16, 40 * GIB));
@@ -52,11 +54,28 @@ fn layers(dtype: Dtype, bytes: u64) -> Vec<(String, Tensor)> {
     (0..bytes / layer.byte_len()).map(|at| (format!("layers.{at}.weight"), layer.clone())).collect()
 }
 
+/// The disk's speed is the best of three ways to read the file.
+fn compare_cold(name: &str, path: &Path) {
+    let dd =
+        |flags: &[&str]| run(Command::new("dd").arg(format!("if={}", path.display())).arg("status=none").args(flags)).0;
+    let ways: [&dyn Fn() -> f64; 4] =
+        [&|| bare_read(path, threads()), &|| bare_read(path, 16), &|| dd(&["iflag=direct", "bs=16M"]), &|| {
+            run(&mut audit(path)).0
+        }];
+    let cold = |way: &dyn Fn() -> f64| (dd(&["iflag=nocache", "count=0"]), way()).1;
+    let rounds: Vec<_> = (0..ROUNDS).map(|_| ways.map(cold)).collect();
+    let [few, many, direct, scan] = [0, 1, 2, 3].map(|way| median(rounds.iter().map(|round| round[way]).collect()));
+    let share = 100.0 * few.min(many).min(direct) / scan;
+    println!(
+        "{name}, cold: bare read {few:.2} s, by 16 threads {many:.2} s, direct {direct:.2} s; audit {scan:.2} s, {share:.0}% of the disk"
+    );
+}
+
 fn compare(name: &str, path: &Path, kernels: &[&str]) {
     File::open(path).unwrap().sync_all().unwrap();
     let (mut bare, mut scans) = (Vec::new(), vec![Vec::new(); kernels.len()]);
     for _ in 0..ROUNDS {
-        bare.push(bare_read(path));
+        bare.push(bare_read(path, threads()));
         kernels
             .iter()
             .zip(&mut scans)

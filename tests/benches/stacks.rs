@@ -73,7 +73,7 @@ fn compare(name: &str, folder: &Path) {
     let files: Vec<PathBuf> = folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
     files.iter().for_each(|file| File::open(file).unwrap().sync_all().unwrap());
     let size = files.iter().map(|file| file.metadata().unwrap().len()).sum::<u64>() as f64 / GIB as f64;
-    let round = |_| (files.iter().map(|file| bare_read(file)).sum::<f64>(), run(&mut audit(folder)).0);
+    let round = |_| (files.iter().map(|file| bare_read(file, threads())).sum::<f64>(), run(&mut audit(folder)).0);
     let (bare, scans): (Vec<_>, Vec<_>) = (0..ROUNDS).map(round).unzip();
     let (bare, scan, memory) = (median(bare), median(scans), peak_memory(folder));
     let ratio = scan / bare;

@@ -17,7 +17,7 @@ pub fn threads() -> usize {
 }
 
 /// `pread` into a 256 KiB buffer on each thread, and nothing else.
-pub fn bare_read(path: &Path) -> f64 {
+pub fn bare_read(path: &Path, threads: usize) -> f64 {
     const BUFFER: usize = 256 << 10;
     const SHARE: u64 = 8 << 20;
     let (start, next) = (Instant::now(), AtomicU64::new(0));
@@ -33,7 +33,7 @@ pub fn bare_read(path: &Path) -> f64 {
             }
         }
     };
-    std::thread::scope(|scope| (0..threads()).for_each(|_| _ = scope.spawn(work)));
+    std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
     start.elapsed().as_secs_f64()
 }
 

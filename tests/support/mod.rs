@@ -45,6 +45,10 @@ impl Tensor {
         let encode = |&value: &f32| match self.dtype {
             Dtype::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
             Dtype::BF16 => bf16::from_f32(value).to_le_bytes().to_vec(),
+            // Cut short to three bits, from a float16 with the same exponents.
+            Dtype::F8E4M3Fn => {
+                vec![(f16::from_f32(value.abs() / 256.0).to_bits() >> 7) as u8 | u8::from(value < 0.0) << 7]
+            }
             Dtype::U8 => vec![value as u8],
             Dtype::I8 => (value as i8).to_le_bytes().to_vec(),
             Dtype::I64 => (value as i64).to_le_bytes().to_vec(),
@@ -61,6 +65,7 @@ impl Tensor {
         match self.dtype {
             Dtype::F16 => ("F16", "HalfStorage"),
             Dtype::BF16 => ("BF16", "BFloat16Storage"),
+            Dtype::F8E4M3Fn => ("F8_E4M3", "ByteStorage"),
             Dtype::U8 => ("U8", "ByteStorage"),
             Dtype::I8 => ("I8", "CharStorage"),
             Dtype::I64 => ("I64", "LongStorage"),

@@ -63,10 +63,12 @@ impl Examiner<'_> {
             }
             let options = policy.options_for(&plugin.name);
             let check = |options| loaded.check(&subject.tables, &supplier, options, *gpu);
-            let mut outcome = check(&options);
-            if policy.only_tightens && !options.is_empty() {
-                outcome = stricter(check(&[]), outcome);
-            }
+            let checked = check(&options).and_then(|outcome| match policy.only_tightens && !options.is_empty() {
+                true => Ok(stricter(check(&[])?, outcome)),
+                false => Ok(outcome),
+            });
+            let lost = checked.as_ref().err().map(|how| loaded.blame(&format!("on {}", audited.path), how));
+            let outcome = checked.unwrap_or_default();
             let is_about_data = has_read_rows.take();
             for finding in outcome.findings.into_iter().filter(|finding| is_on(&finding.rule)) {
                 reported.extend(finding.observations.iter().copied());
@@ -83,8 +85,10 @@ impl Examiner<'_> {
             };
             audited.skipped.extend(named(outcome.skipped));
             audited.inapplicable.extend(named(outcome.inapplicable));
-            let failure =
-                outcome.failure.map(|cause| format!("the plugin {} failed on {}: {cause}", plugin.name, audited.path));
+            let failure = outcome
+                .failure
+                .map(|cause| format!("the plugin {} failed on {}: {cause}", plugin.name, audited.path))
+                .or(lost);
             if let Some(error) = outcome.supply_failure.as_ref().or(failure.as_ref()) {
                 audited.unfinished.push(Skipped::new(&plugin.name, error));
             }

@@ -85,7 +85,7 @@ impl Blob {
 
 /// Reads a blob's decoded bytes. A compressed blob is cheap to read only from start to end.
 pub struct BlobReader<'a> {
-    file: OpenFile,
+    pub(crate) file: OpenFile,
     blob: &'a Blob,
     /// The decoder, and how far it has come.
     inflating: Option<(DeflateDecoder<Section>, u64)>,

@@ -2,10 +2,13 @@
 
 use std::ops::Range;
 
+use pulp::Arch;
+use rayon::prelude::*;
+
 use crate::{Fault, OpenFile};
 
 /// How much of the spelling is decoded at once.
-pub(crate) const BLOCK: u64 = 64 << 10;
+const BLOCK: u64 = 128 << 10;
 
 /// Where such a string is, and how many bytes precede each of its blocks, so that any of them can be read alone.
 #[derive(Debug)]
@@ -13,43 +16,71 @@ pub struct Latin1Index {
     stored: Range<u64>,
     /// One more than there are blocks. A character belongs to the block in which it ends.
     before: Vec<u64>,
-    last: u8,
-    is_valid: bool,
+    /// The byte before each block, which may begin its first character.
+    leads: Vec<u8>,
+}
+
+fn is_wrong(before: u8, byte: u8) -> bool {
+    (byte > 0xc3) | ((before >= 0xc0) != (byte & 0xc0 == 0x80))
 }
 
 impl Latin1Index {
-    pub(crate) fn new(start: u64) -> Self {
-        Self { stored: start..start, before: vec![0], last: 0, is_valid: true }
-    }
+    /// `None` unless every character is whole and under 256.
+    pub(crate) fn of(file: &OpenFile, stored: Range<u64>) -> Result<Option<Self>, Fault> {
+        let survey = |block: &mut Vec<u8>, start: u64| {
+            block.resize((stored.end - start).min(BLOCK) as usize, 0);
+            file.read_at(start, block)?;
+            let (count, is_valid) = Arch::new().dispatch(
+                #[inline(always)]
+                || count(block),
+            );
+            Ok::<_, Fault>((block[0], block[block.len() - 1], count, is_valid))
+        };
+        let starts = Vec::from_iter(stored.clone().step_by(BLOCK as usize)).into_par_iter();
+        file.will_stream(stored.clone());
+        let together = if file.is_on_disk() { 1 } else { usize::MAX };
+        let blocks: Vec<_> = starts.with_min_len(together).map_init(Vec::new, survey).collect::<Result<_, _>>()?;
 
-    /// Takes the next block, which is whole unless it is the last.
-    pub(crate) fn push(&mut self, block: &[u8]) {
-        let is_wrong = |before: u8, byte: u8| (byte > 0xc3) | ((before >= 0xc0) != (byte & 0xc0 == 0x80));
-        let Some((&first, rest)) = block.split_first() else { return };
-        // These loops have no branches and narrow sums, so that they are vectorized.
-        let wrong = block.iter().zip(rest).fold(false, |wrong, (&before, &byte)| wrong | is_wrong(before, byte));
-        let count = |run: &[u8]| run.iter().fold(0u8, |count, &byte| count.wrapping_add(u8::from(byte < 0xc0)));
-        self.before.push(self.decoded_len() + block.chunks(128).map(|run| u64::from(count(run))).sum::<u64>());
-        self.is_valid &= !wrong && !is_wrong(self.last, first);
-        self.last = block[rest.len()];
-        self.stored.end += block.len() as u64;
+        let mut index = Self { stored, before: vec![0], leads: Vec::new() };
+        let mut lead = 0;
+        for (first, last, count, is_valid) in blocks {
+            if !is_valid || is_wrong(lead, first) {
+                return Ok(None);
+            }
+            index.before.push(index.decoded_len() + count);
+            index.leads.push(std::mem::replace(&mut lead, last));
+        }
+        Ok((lead < 0xc0).then_some(index))
     }
 
     /// The blocks that spell a range of bytes.
     pub(crate) fn stored(&self, bytes: Range<u64>) -> Range<u64> {
         let blocks_to = |end: u64| self.before.partition_point(|&before| before < end) as u64;
         let place = |block: u64| (self.stored.start + block * BLOCK).min(self.stored.end);
-        place(blocks_to(bytes.start + 1) - 1) - 1..place(blocks_to(bytes.end))
+        place(blocks_to(bytes.start + 1) - 1)..place(blocks_to(bytes.end))
     }
 
     pub(crate) fn decoded_len(&self) -> u64 {
         self.before[self.before.len() - 1]
     }
+}
 
-    /// Whether every character is whole and under 256.
-    pub(crate) fn is_valid(&self) -> bool {
-        self.is_valid && self.last < 0xc0
+/// How many characters end in a block, and whether all after its first byte is right. The loops have no branches and
+/// narrow sums, so that they are vectorized.
+#[inline(always)]
+fn count(block: &[u8]) -> (u64, bool) {
+    let wrong =
+        block.iter().zip(&block[1..]).fold(0u8, |wrong, (&before, &byte)| wrong | u8::from(is_wrong(before, byte)));
+    let (rows, rest) = block.as_chunks::<32>();
+    let mut ends = rest.iter().filter(|byte| **byte < 0xc0).count() as u64;
+    for rows in rows.chunks(255) {
+        let mut columns = [0u8; 32];
+        for row in rows {
+            (0..32).for_each(|at| columns[at] = columns[at].wrapping_add(u8::from(row[at] < 0xc0)));
+        }
+        ends += columns.into_iter().map(u64::from).sum::<u64>();
     }
+    (ends, wrong == 0)
 }
 
 /// Keeps the block that was read last, since the next read begins in it.
@@ -66,7 +97,7 @@ impl Latin1Reader {
         while done < out.len() {
             let at = offset + done as u64;
             if !self.held.contains(&at) {
-                self.decode(file, index, index.before.partition_point(|&before| before <= at) - 1)?;
+                self.load(file, index, index.before.partition_point(|&before| before <= at) - 1)?;
             }
             let count = (out.len() - done).min((self.held.end - at) as usize);
             out[done..][..count].copy_from_slice(&self.decoded[(at - self.held.start) as usize..][..count]);
@@ -75,24 +106,97 @@ impl Latin1Reader {
         Ok(())
     }
 
-    fn decode(&mut self, file: &OpenFile, index: &Latin1Index, block: usize) -> Result<(), Fault> {
+    fn load(&mut self, file: &OpenFile, index: &Latin1Index, block: usize) -> Result<(), Fault> {
         let start = index.stored.start + block as u64 * BLOCK;
-        // With the byte before it, which may begin its first character. The string's length precedes the first block.
-        self.spelled.resize((index.stored.end - start).min(BLOCK) as usize + 1, 0);
-        file.read_at(start - 1, &mut self.spelled)?;
-        self.decoded.resize(BLOCK as usize, 0);
-        let decoded = &mut self.decoded[..BLOCK as usize];
-        // Random bytes would defeat branch prediction: write every byte, and move on only where a character ends.
-        let mut count = 0usize;
-        for (&before, &byte) in self.spelled.iter().zip(&self.spelled[1..]) {
-            decoded[count % BLOCK as usize] = byte | (before << 6 & (byte >> 1) & 0x40);
-            count = count.wrapping_add(usize::from(byte < 0xc0));
-        }
-        self.held = index.before[block]..index.before[block + 1];
-        if count as u64 != self.held.end - self.held.start {
-            self.held = 0..0;
+        let len = (index.stored.end - start).min(BLOCK) as usize;
+        self.spelled.resize(len + 1, 0);
+        self.decoded.resize(len, 0);
+        (self.spelled[0], self.held) = (index.leads[block], 0..0);
+        file.read_at(start, &mut self.spelled[1..])?;
+        if decode(&self.spelled, &mut self.decoded) as u64 != index.before[block + 1] - index.before[block] {
             return Err(ckpt_audit_store::changed().into());
         }
+        self.held = index.before[block]..index.before[block + 1];
         Ok(())
+    }
+}
+
+/// Decodes all after the first byte of `spelled`, and counts the result.
+fn decode(spelled: &[u8], decoded: &mut [u8]) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    let (done, mut count) = pulp::x86::V3::try_new().map_or((0, 0), |simd| vectors::decode(simd, spelled, decoded));
+    #[cfg(not(target_arch = "x86_64"))]
+    let (done, mut count) = (0, 0);
+    // Random bytes would defeat branch prediction: write every byte, and move on only where a character ends.
+    for (&before, &byte) in spelled[done..].iter().zip(&spelled[done + 1..]) {
+        decoded[count] = byte | (before << 6 & (byte >> 1) & 0x40);
+        count += usize::from(byte < 0xc0);
+    }
+    count
+}
+
+#[cfg(target_arch = "x86_64")]
+mod vectors {
+    use std::arch::x86_64::{__m128i, __m256i};
+
+    use pulp::cast;
+    use pulp::x86::V3;
+
+    /// For each set of eight bytes to keep, the shuffle that brings them to the front.
+    const PACKING: [u64; 256] = {
+        let (mut table, mut kept) = ([0; 256], 1usize);
+        while kept < 256 {
+            table[kept] = table[kept & (kept - 1)] << 8 | kept.trailing_zeros() as u64;
+            kept += 1;
+        }
+        table
+    };
+
+    /// Gives how many bytes it took, and how many it made of them.
+    pub fn decode(simd: V3, spelled: &[u8], decoded: &mut [u8]) -> (usize, usize) {
+        let V3 { avx, avx2, .. } = simd;
+        let (befores, bytes) = (spelled.as_chunks::<32>().0, spelled[1..].as_chunks::<32>().0);
+        let mut count = 0;
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                for (&before, &byte) in befores.iter().zip(bytes) {
+                    let (before, byte): (__m256i, __m256i) = (cast(before), cast(byte));
+                    let carried =
+                        avx2._mm256_and_si256(avx2._mm256_slli_epi16::<6>(before), avx2._mm256_srli_epi16::<1>(byte));
+                    let values = avx2._mm256_or_si256(byte, avx2._mm256_and_si256(carried, avx._mm256_set1_epi8(0x40)));
+                    let ends =
+                        !avx2._mm256_movemask_epi8(avx2._mm256_and_si256(byte, avx2._mm256_add_epi8(byte, byte)));
+                    let [low, high]: [__m128i; 2] = cast(values);
+                    let eights = [low, simd.sse2._mm_srli_si128::<8>(low), high, simd.sse2._mm_srli_si128::<8>(high)];
+                    let (out, mut at) = (&mut decoded[count..][..32], 0);
+                    for (eight, kept) in eights.into_iter().zip(ends.to_le_bytes()) {
+                        let shuffle = cast([PACKING[usize::from(kept)], 0]);
+                        let [packed, _]: [u64; 2] = cast(simd.ssse3._mm_shuffle_epi8(eight, shuffle));
+                        out[at..][..8].copy_from_slice(&packed.to_le_bytes());
+                        at += kept.count_ones() as usize;
+                    }
+                    count += at;
+                }
+            },
+        );
+        (32 * bytes.len(), count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_bytes_come_back_from_their_spelling() {
+        for len in (0..200).chain([5000]) {
+            let bytes: Vec<u8> =
+                (0..len as u32).map(|at| ((at + len as u32).wrapping_mul(0x9e37_79b9) >> 13) as u8).collect();
+            let spelled = ["\0".to_owned(), bytes.iter().map(|&byte| char::from(byte)).collect()].concat().into_bytes();
+            let mut decoded = vec![0; spelled.len()];
+            assert_eq!((decode(&spelled, &mut decoded), &decoded[..len]), (len, &bytes[..]));
+            assert_eq!(count(&spelled), (len as u64 + 1, true));
+        }
     }
 }

@@ -33,8 +33,8 @@ def check(
     """Audits checkpoints or captured steps, as `audit PATH...` does.
 
     Each option is the command's flag of the same name. `settings` is `--set`, `policy=False` is `--no-policy`, and
-    each of `plugins` is a library, a Python file or a folder of them. Findings are returned, not raised; `AuditError` means that the
-    job could not be done.
+    each of `plugins` is a library, a Python file or a folder of them. Findings are returned, not raised; `AuditError`
+    means that the job could not be done.
     """
     config = several(config)
     if not paths and not config and log is None:

@@ -67,7 +67,11 @@ impl Footprint {
             return self.runs(0, self.view.offset, &elements, &mut |run| sink(slice(run)));
         }
         self.runs(0, self.view.offset, &elements, &mut |run| {
-            gathered.extend_from_slice(slice(run));
+            match *slice(run) {
+                // The scales among GGUF's codes come one at a time, and a call to copy each would take longest.
+                [low, high] => gathered.extend_from_slice(&[low, high]),
+                ref run => gathered.extend_from_slice(run),
+            }
             if gathered.len() >= WINDOW {
                 flush(gathered);
             }

@@ -51,9 +51,10 @@ impl Tally {
 
     pub fn merge(&mut self, other: &Self) {
         let unit = if other.max_abs() > self.max_abs() { other.unit } else { self.unit };
-        let in_unit = |part: &Self| match part.unit / unit {
+        let in_unit = |part: &Self| match part.unit {
+            same if same == unit => (part.sum, part.squares),
             _ if part.max_abs() == 0.0 => (0.0, 0.0),
-            ratio => (part.sum * ratio, part.squares * ratio * ratio),
+            own => (part.sum * (own / unit), part.squares * (own / unit) * (own / unit)),
         };
         let (ours, theirs) = (in_unit(self), in_unit(other));
         *self = Self {

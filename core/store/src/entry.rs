@@ -28,7 +28,7 @@ pub struct Entry {
 pub struct Version {
     pub size: u64,
     pub(crate) modified: Option<SystemTime>,
-    /// An object's ETag without its quotes, or a repository's commit.
+    /// An object's ETag without its quotes.
     pub(crate) tag: Option<String>,
 }
 

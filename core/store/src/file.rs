@@ -57,6 +57,10 @@ impl OpenFile {
         self.object().map_or(Ok(()), Reader::ask_if_changed)
     }
 
+    pub fn is_on_disk(&self) -> bool {
+        self.object().is_none()
+    }
+
     fn object(&self) -> Option<&Reader> {
         if let Source::Object(reader) = &*self.source { Some(reader) } else { None }
     }

@@ -15,6 +15,10 @@ const EXAMPLE: &str = "plugins/examples/gpu-outliers/outliers.c";
 fn build(scratch: &Scratch, source: &str) -> &'static str {
     let mut cc = Command::new("cc");
     cc.args(["-std=c11", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-I", "core/sdk/include", source, "-ldl"]);
+    // Gives the plugin's process a setting of the driver's that the scan's does not have.
+    let hook = "#define _DEFAULT_SOURCE\n#include <stdlib.h>\n\
+                __attribute__((constructor)) void own(void) { char *it = getenv(\"STAND_IN_OWN\"); if (it) putenv(it); }";
+    cc.arg(scratch.write("hook.c", hook).path("hook.c"));
     let built = Ran::of(cc.arg("-o").arg(scratch.path("plugin.so")).current_dir(ROOT));
     assert_eq!(built.code, 0, "{}", built.stderr);
     "--plugin ./plugin.so"
@@ -44,9 +48,8 @@ fn a_fault_in_a_plugin_s_kernel_or_no_memory_for_its_chunks_fails_the_run() {
     let scratch = Scratch::new();
     let line = format!("a.safetensors --device cuda {}", build(write_outliers(&scratch), EXAMPLE));
     scratch.with_driver(&line, &[]).finds(&[]);
-    let last_launch = format!("cuLaunchKernel {} 700", scratch.driver_count("cuLaunchKernel"));
-    scratch.with_driver(&line, &[("FAIL", &last_launch)]).fails("CUDA_ERROR_ILLEGAL_ADDRESS");
-    scratch.with_driver(&line, &[("THREADS", "1"), ("MEMORY", "14000000")]).fails("it is out of memory");
+    scratch.with_driver(&line, &[("OWN", "STAND_IN_FAIL=cuLaunchKernel 2 700")]).fails("CUDA_ERROR_ILLEGAL_ADDRESS");
+    scratch.with_driver(&line, &[("OWN", "STAND_IN_MEMORY=5000000")]).fails("it is out of memory");
 }
 
 #[test]

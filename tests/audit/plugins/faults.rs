@@ -115,7 +115,9 @@ fn a_plugin_that_ends_the_process_is_named() {
 #[test]
 fn a_destructor_cannot_turn_findings_into_a_pass() {
     let scratch = Scratch::new();
-    scratch.json(&format!("{} @broken.pth", faulty(&scratch, "EXIT", "_exit(0)"))).fails("exited with code 0");
+    scratch
+        .json(&format!("{} @broken.pth", faulty(&scratch, "EXIT", "_exit(0)")))
+        .finds(&["error nan-scan/non-finite"]);
 }
 
 #[test]
@@ -136,4 +138,29 @@ fn killing_audit_ends_its_plugins_too() {
     audit.wait().unwrap();
     stderr.read_to_string(&mut said).unwrap();
     assert_eq!(said, "waiting\n");
+}
+
+#[test]
+fn a_crash_or_a_hang_loses_nothing_else() {
+    for (when, statement, how) in [
+        ("CHECK", "if (run->tensor_count == 28) abort()", "SIGABRT"),
+        ("CHECK", "if (run->tensor_count == 28 && fork() >= 0) for (;;) pause()", "no progress for 2 s"),
+        ("LOAD", "abort()", "while loading"),
+        ("LOAD", "for (;;) pause()", "no progress for 2 s"),
+    ] {
+        let scratch = Scratch::new();
+        let line = faulty(&scratch, when, statement).replace("@healthy.pth", "@broken.pth @tiny-llama");
+        let ran = scratch.json(&format!("{line} --plugin-timeout 2"));
+        ran.says("nan-scan/non-finite").fails(how);
+        let errors = ran.list("errors");
+        assert_eq!((errors.len(), errors[0].to_string().contains("broken.pth")), (1, when == "CHECK"), "{errors:?}");
+    }
+}
+
+#[test]
+fn a_plugin_that_keeps_reading_is_not_stopped() {
+    let read = "AuditRead r = {.size = sizeof r, .count = 1}; run->read(run->context, &r, ignore, 0)";
+    let scratch = Scratch::new();
+    let line = faulty(&scratch, "CHECK", &format!("for (int i = 0; i < 5; i++) {{ sleep(1); {read}; }}"));
+    scratch.json(&format!("{line} --plugin-timeout 4")).finds(&[]);
 }

@@ -78,3 +78,20 @@ fn nothing_is_overwritten() {
     scratch.write("mine/Cargo.toml", "precious").run("plugins new mine").fails("mine exists already");
     assert_eq!(std::fs::read_to_string(scratch.path("mine/Cargo.toml")).unwrap(), "precious");
 }
+
+#[test]
+fn a_new_plugin_in_c_passes_its_test_and_loads() {
+    let scratch = Scratch::new();
+    scratch.run("plugins new my-checks --lang c").says("make test");
+    let made = Ran::of(Command::new("make").arg("test").current_dir(scratch.path("my-checks")));
+    assert_eq!(made.says("3 passed").stderr, "");
+    scratch.safetensors("a.safetensors", &[("fc.bias", tensor(&[2], &[0.0, 2e3]))]);
+    scratch.json("a.safetensors --plugin-dir my-checks").finds(&["warning my-checks/large-bias"]).says("fc.bias");
+}
+
+#[test]
+fn a_plugin_in_python_names_the_python_that_it_lacks() {
+    let scratch = Scratch::new();
+    scratch.run("plugins new my-checks --lang python").says("audit_plugin_my_checks.py");
+    scratch.run("@healthy.pth --plugin-dir my-checks").fails("cannot run python3");
+}

@@ -96,7 +96,9 @@ def pipeline(folder: Path) -> None:
     for _ in range(2):
         engine.train_batch(iter([(torch.arange(11), torch.arange(11).roll(1 + dist.get_rank() % 2))]))
     save(engine, folder)
-    whole = {name: tensor for own in from_all(with_moments(dict(model.named_parameters()))) for name, tensor in own.items()}
+    whole = {
+        name: tensor for own in from_all(with_moments(dict(model.named_parameters()))) for name, tensor in own.items()
+    }
     expect(folder, {name.replace("tied_modules.embed", "0"): tensor for name, tensor in whole.items()})
 
 
@@ -120,7 +122,9 @@ def experts(folder: Path) -> None:
         engine.step()
     save(engine, folder)
     first, second, *_ = from_all(with_moments(dict(model.named_parameters())))
-    later = {name.replace("experts.0", "experts.2").replace("experts.1", "experts.3"): it for name, it in second.items()}
+    later = {
+        name.replace("experts.0", "experts.2").replace("experts.1", "experts.3"): it for name, it in second.items()
+    }
     expect(folder, later | first)
 
 
@@ -129,7 +133,9 @@ def dtensors(folder: Path) -> None:
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 5), nn.LayerNorm(5))
-    fully_shard(parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()}), mesh=mesh["dp"])
+    fully_shard(
+        parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()}), mesh=mesh["dp"]
+    )
     optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
     model(torch.randn(3, 5)).pow(3).sum().backward()
     optimizer.step()
@@ -177,14 +183,18 @@ def megatron(folder: Path) -> None:
     sum(parameter.sin().sum() for parameter in model.parameters()).backward()
     optimizer.step()
     weights = model.state_dict_for_save_checkpoint()
-    saved = {"args": argparse.Namespace(**sizes, swiglu=True, untie_embeddings_and_output_weights=False), "checkpoint_version": 3.0, "iteration": 1}
+    saved = {
+        "args": argparse.Namespace(**sizes, swiglu=True, untie_embeddings_and_output_weights=False),
+        "checkpoint_version": 3.0,
+        "iteration": 1,
+    }
     saved |= {"model": weights, "optimizer": optimizer.state_dict(), "rng_state": [torch.get_rng_state()[:8].clone()]}
     own = folder / "iter_0000001" / f"mp_rank_{part:02}_{stage:03}"
     own.mkdir(parents=True)
     torch.save(saved, own / "model_optim_rng.pt")
     # Its own distributed format says where each slice lies.
-    from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
     from megatron.core.dist_checkpointing.dict_utils import nested_values
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
 
     sharded = model.sharded_state_dict()
     apply_factories(sharded)

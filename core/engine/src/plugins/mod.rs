@@ -18,6 +18,8 @@ pub use guest::serve_plugin;
 use separate::{Separate, Unloaded};
 pub use sources::PluginSources;
 
+const ADVICE: &str = "mend it, or run without it";
+
 /// A rule without its plugin's name, one of its options and a value.
 type Setting = (String, String, Value);
 
@@ -39,10 +41,22 @@ impl Plugin {
         if let Self::Separate(plugin) = self { Some(plugin.file()) } else { None }
     }
 
-    /// `gpu` is the one that the run is on.
-    pub fn check(&self, tables: &Tables, supplier: &dyn Supplier, options: &[Setting], gpu: Option<usize>) -> Outcome {
+    /// `when` is such as `on PATH`.
+    pub fn blame(&self, when: &str, how: &str) -> String {
+        let file = self.file().map_or(String::new(), |file| format!(" ({})", file.display()));
+        format!("the plugin {}{file} failed {when}: {how}; {ADVICE}", self.about().name)
+    }
+
+    /// `gpu` is the one that the run is on. An error says how its process was lost.
+    pub fn check(
+        &self,
+        tables: &Tables,
+        supplier: &dyn Supplier,
+        options: &[Setting],
+        gpu: Option<usize>,
+    ) -> Result<Outcome, String> {
         match self {
-            Self::Linked(handle) => Session::new(tables, supplier).check(handle, options),
+            Self::Linked(handle) => Ok(Session::new(tables, supplier).check(handle, options)),
             Self::Separate(plugin) => plugin.check(tables, supplier, options, gpu),
         }
     }
@@ -68,7 +82,7 @@ impl Plugins {
                 Ok(plugin) => plugins.push(Plugin::Separate(plugin.into())),
                 Err(Unloaded::Refused(cause)) => return Err(format!("cannot load the plugin {name}: {cause}")),
                 Err(Unloaded::Failed(how)) => {
-                    failures.push(format!("the plugin {name} failed while loading: {how}; {}", separate::ADVICE));
+                    failures.push(format!("the plugin {name} failed while loading: {how}; {ADVICE}"));
                 }
             }
         }
@@ -85,7 +99,10 @@ impl Plugins {
 
     /// Lets each process end, and names those that do not end well, with those that never loaded.
     pub fn close(self) -> Vec<String> {
-        let close = |plugin| if let Plugin::Separate(plugin) = plugin { plugin.close() } else { None };
+        let close = |plugin: Plugin| match &plugin {
+            Plugin::Separate(separate) => separate.close().err().map(|how| plugin.blame("after the report", &how)),
+            Plugin::Linked(_) => None,
+        };
         self.failures.into_iter().chain(self.loaded.into_values().filter_map(close)).collect()
     }
 }

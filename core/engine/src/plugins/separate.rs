@@ -18,7 +18,6 @@ use super::wire::{FromPlugin, Language, MOST_ELEMENTS, ToPlugin};
 use super::{PluginSources, Setting};
 use crate::python;
 
-pub const ADVICE: &str = "mend it, or run without it";
 const SCRIPT: &str = "audit_plugin.py";
 const ROW_BYTES: usize = 256 << 10;
 /// After so many in a row it is left out, or a folder of saves would take the timeout for each.
@@ -90,17 +89,19 @@ impl Separate {
         &self.launcher.file
     }
 
-    pub fn check(&self, tables: &Tables, supplier: &dyn Supplier, options: &[Setting], gpu: Option<usize>) -> Outcome {
-        let failed = |how| Outcome {
-            failure: Some(format!("{how}; {ADVICE} ({})", self.file().display())),
-            ..Outcome::default()
-        };
+    pub fn check(
+        &self,
+        tables: &Tables,
+        supplier: &dyn Supplier,
+        options: &[Setting],
+        gpu: Option<usize>,
+    ) -> Result<Outcome, String> {
         let mut process = match self.process.take() {
             Some(process) => process,
-            None if self.hangs.get() >= MOST_HANGS => return failed("it was left out, since it keeps hanging".into()),
+            None if self.hangs.get() >= MOST_HANGS => return Err("it was left out, since it keeps hanging".into()),
             None => match self.launcher.start() {
                 Ok((process, _)) => process,
-                Err(Unloaded::Refused(how) | Unloaded::Failed(how)) => return failed(how),
+                Err(Unloaded::Refused(how) | Unloaded::Failed(how)) => return Err(how),
             },
         };
         let asked =
@@ -114,19 +115,14 @@ impl Separate {
                     (outcome.supply_failure, outcome.failure) = (Some(cause), None);
                 }
                 self.process.replace(Some(process));
-                self.about.vet(outcome, tables)
+                Ok(self.about.vet(outcome, tables))
             }
-            other => failed(other.map_or_else(|lost| lost, |_| out_of_turn()).to_string()),
+            other => Err(other.map_or_else(|lost| lost, |_| out_of_turn()).to_string()),
         }
     }
 
-    pub fn close(self) -> Option<String> {
-        let lost = self.process.take()?.close().err()?;
-        Some(format!(
-            "the plugin {} failed after the report: {lost}; {ADVICE} ({})",
-            self.about.name,
-            self.file().display()
-        ))
+    pub fn close(&self) -> Result<(), String> {
+        self.process.take().map_or(Ok(()), Process::close).map_err(|lost| lost.to_string())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::latin1::{BLOCK, Latin1Index};
+use crate::latin1::Latin1Index;
 use crate::{Blob, BlobReader, Encoding, Fault, OpenFile};
 
 const BUFFER: u64 = 16 << 10;
@@ -79,15 +79,8 @@ impl<'a> Input<'a> {
 
     /// Passes over a string of `count` bytes, and gives the bytes that it spells, if it spells any.
     pub(super) fn skip_latin1(&mut self, count: u64) -> Result<Option<Blob>, Fault> {
-        self.require(count)?;
-        let mut index = Latin1Index::new(self.place().unwrap_or(0));
-        let mut block = Vec::new();
-        for start in (0..count).step_by(BLOCK as usize) {
-            block.resize((count - start).min(BLOCK) as usize, 0);
-            self.read(&mut block)?;
-            index.push(&block);
-        }
-        let len = index.decoded_len();
-        Ok(index.is_valid().then(|| Blob::new(len, Encoding::Latin1 { index: Arc::new(index), start: 0 })))
+        let Some(stored) = self.skip_bytes(count)?.stored(&(0..count)) else { return Ok(None) };
+        let index = Latin1Index::of(&self.reader.file, stored)?;
+        Ok(index.map(|index| Blob::new(index.decoded_len(), Encoding::Latin1 { index: Arc::new(index), start: 0 })))
     }
 }

@@ -1,4 +1,4 @@
-//! Statistics of float16, bfloat16 and float32 in vectors of float32, chosen at run time.
+//! Statistics of 8-, 16- and 32-bit floats in vectors of float32, chosen at run time.
 //!
 //! The kernel is written once, over [`Lanes`]. It first assumes that a block is finite, which its own sums then
 //! confirm or refute. A block with NaN or infinity is done again with masks, and one whose squares would leave
@@ -6,6 +6,7 @@
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "each function's whole body rests on its one stated condition")]
 
+mod bytes;
 mod halves;
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -19,6 +20,7 @@ use half::{bf16, f16};
 
 use crate::portable;
 use crate::tally::Tally;
+use halves::Bounds;
 
 /// Few enough that a lane's float32 sum keeps five digits at worst.
 const BLOCK_ELEMENTS: usize = 8192;
@@ -62,7 +64,9 @@ impl Kernel {
 
     pub(crate) fn tally(self, dtype: Dtype, elements: &[u8], total: &mut Tally) {
         let mut rest = elements;
-        if let (Some(block), Dtype::F16 | Dtype::BF16 | Dtype::F32) = (self.block, dtype) {
+        let is_float =
+            matches!(dtype, Dtype::F16 | Dtype::BF16 | Dtype::F32) || dtype.is_float8() && dtype != Dtype::F8E8M0Fnu;
+        if let Some(block) = self.block.filter(|_| is_float || matches!(dtype, Dtype::U8 | Dtype::I8)) {
             let whole;
             (whole, rest) = elements.split_at(elements.len() - elements.len() % (STEP_ELEMENTS * dtype.size()));
             for elements in whole.chunks(BLOCK_ELEMENTS * dtype.size()) {
@@ -82,10 +86,13 @@ trait Lanes: Copy {
     const COUNT: usize;
 
     unsafe fn splat(value: f32) -> Self;
-    /// These three read twice `COUNT` elements, in any order.
-    unsafe fn load_f32(from: *const u8) -> [Self; 2];
+    /// These two read twice `COUNT` elements, in any order.
     unsafe fn load_f16(from: *const u8) -> [Self; 2];
     unsafe fn load_bf16(from: *const u8) -> [Self; 2];
+    /// Any bits. The next two take them as 16-bit integers, and widen a least and a greatest to hold them.
+    unsafe fn load(from: *const u8) -> Self;
+    unsafe fn widen_unsigned(self, bounds: [Self; 2]) -> [Self; 2];
+    unsafe fn widen_signed(self, bounds: [Self; 2]) -> [Self; 2];
     unsafe fn add(self, other: Self) -> Self;
     unsafe fn add_square(self, other: Self) -> Self;
     unsafe fn min(self, other: Self) -> Self;
@@ -106,7 +113,18 @@ unsafe fn block<L: Lanes>(dtype: Dtype, elements: &[u8]) -> Tally {
     match dtype {
         Dtype::F16 => checked_block::<L, { Dtype::F16 as u8 }>(dtype, elements),
         Dtype::BF16 => checked_block::<L, { Dtype::BF16 as u8 }>(dtype, elements),
-        _ => checked_block::<L, { Dtype::F32 as u8 }>(dtype, elements),
+        Dtype::F32 => checked_block::<L, { Dtype::F32 as u8 }>(dtype, elements),
+        Dtype::U8 => bytes::integers::<false>(elements),
+        Dtype::I8 => bytes::integers::<true>(elements),
+        _ => {
+            let halves = &mut [[0; 2]; BLOCK_ELEMENTS][..elements.len()];
+            let Some(factor) = bytes::as_halves(dtype, elements, halves) else {
+                return portable::tally(dtype, elements);
+            };
+            let mut tally = checked_block::<L, { Dtype::F16 as u8 }>(Dtype::F16, halves.as_flattened());
+            [&mut tally.min, &mut tally.max, &mut tally.sum].into_iter().for_each(|value| *value *= factor);
+            Tally { squares: tally.squares * factor * factor, ..tally }
+        }
     }
 }
 
@@ -115,12 +133,6 @@ unsafe fn checked_block<L: Lanes, const DTYPE: u8>(dtype: Dtype, elements: &[u8]
     let mut tally = accumulate::<L, DTYPE, false>(elements);
     if !tally.squares.is_finite() {
         tally = accumulate::<L, DTYPE, true>(elements);
-    } else if DTYPE != Dtype::F32 as u8 {
-        let halves::Extremes { least, greatest, zeros } = halves::extremes(elements);
-        let value = |bits| {
-            if dtype == Dtype::F16 { f16::from_bits(bits).to_f64_const() } else { bf16::from_bits(bits).to_f64() }
-        };
-        (tally.min, tally.max, tally.zeros) = (value(least), value(greatest), zeros.into());
     }
     match tally.max_abs() {
         0.0 | 1e-15..1e15 => tally,
@@ -128,7 +140,7 @@ unsafe fn checked_block<L: Lanes, const DTYPE: u8>(dtype: Dtype, elements: &[u8]
     }
 }
 
-/// Unless `MASKED`, it leaves the extremes and zeros of 16-bit floats to [`halves`].
+/// Unless `MASKED`, it takes the extremes and zeros of 16-bit floats from their bits.
 #[inline(always)]
 unsafe fn accumulate<L: Lanes, const DTYPE: u8, const MASKED: bool>(elements: &[u8]) -> Tally {
     let size = if DTYPE == Dtype::F32 as u8 { 4 } else { 2 };
@@ -137,6 +149,7 @@ unsafe fn accumulate<L: Lanes, const DTYPE: u8, const MASKED: bool>(elements: &[
     let (mut sums, mut squares) = ([zero; UNROLL], [zero; UNROLL]);
     let (mut min, mut max) = (inf, neg_inf);
     let (mut zeros, mut numbers, mut pos_infs, mut neg_infs) = ([zero; 2], zero, zero, zero);
+    let mut bounds = Bounds::of(L::load(elements.as_ptr()));
 
     for step in elements.chunks_exact(UNROLL * L::COUNT * size) {
         let (mut low, mut high) = ([inf; UNROLL], [neg_inf; UNROLL]);
@@ -145,8 +158,11 @@ unsafe fn accumulate<L: Lanes, const DTYPE: u8, const MASKED: bool>(elements: &[
             let loaded = match DTYPE {
                 _ if DTYPE == Dtype::F16 as u8 => L::load_f16(from),
                 _ if DTYPE == Dtype::BF16 as u8 => L::load_bf16(from),
-                _ => L::load_f32(from),
+                _ => [L::load(from), L::load(from.add(L::COUNT * size))],
             };
+            if only_sums {
+                bounds.widen(L::load(from));
+            }
             for (half, mut values) in loaded.into_iter().enumerate() {
                 let at = pair * 2 + half;
                 if !only_sums {
@@ -173,14 +189,22 @@ unsafe fn accumulate<L: Lanes, const DTYPE: u8, const MASKED: bool>(elements: &[
     let count = (elements.len() / size) as u64;
     let nan = if MASKED { count - u64::from(numbers.counted()) } else { 0 };
     let (pos_inf, neg_inf) = (u64::from(pos_infs.counted()), u64::from(neg_infs.counted()));
+    let (min, max, zeros) = if only_sums {
+        let (least, greatest, zeros) = bounds.finish(elements);
+        let is_f16 = DTYPE == Dtype::F16 as u8;
+        let value = |bits| if is_f16 { f16::from_bits(bits).to_f32_const() } else { bf16::from_bits(bits).to_f32() };
+        (value(least), value(greatest), zeros.into())
+    } else {
+        (min.least(), max.greatest(), zeros[0].counted() + zeros[1].counted())
+    };
     Tally {
         finite: count - nan - pos_inf - neg_inf,
         nan,
         pos_inf,
         neg_inf,
-        zeros: u64::from(zeros[0].counted() + zeros[1].counted()),
-        min: min.least().into(),
-        max: max.greatest().into(),
+        zeros: zeros.into(),
+        min: min.into(),
+        max: max.into(),
         unit: 1.0,
         sum: sums[0].add(sums[1]).add(sums[2].add(sums[3])).total().into(),
         squares: squares[0].add(squares[1]).add(squares[2].add(squares[3])).total().into(),

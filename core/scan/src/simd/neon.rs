@@ -1,4 +1,5 @@
 use std::arch::aarch64::*;
+use std::mem::transmute;
 
 use ckpt_audit_sdk::Dtype;
 
@@ -13,8 +14,14 @@ pub(super) unsafe fn neon(dtype: Dtype, elements: &[u8]) -> Tally {
 lanes! {
     float32x4_t, 4;
     fn splat(value: f32) -> Self { vdupq_n_f32(value) }
-    fn load_f32(from: *const u8) -> [Self; 2] {
-        [vreinterpretq_f32_u8(vld1q_u8(from)), vreinterpretq_f32_u8(vld1q_u8(from.add(16)))]
+    fn load(from: *const u8) -> Self { vreinterpretq_f32_u8(vld1q_u8(from)) }
+    fn widen_unsigned(self, bounds: [Self; 2]) -> [Self; 2] {
+        let [words, least, greatest] = transmute::<[Self; 3], [uint16x8_t; 3]>([self, bounds[0], bounds[1]]);
+        transmute([vminq_u16(least, words), vmaxq_u16(greatest, words)])
+    }
+    fn widen_signed(self, bounds: [Self; 2]) -> [Self; 2] {
+        let [words, least, greatest] = transmute::<[Self; 3], [int16x8_t; 3]>([self, bounds[0], bounds[1]]);
+        transmute([vminq_s16(least, words), vmaxq_s16(greatest, words)])
     }
     fn load_f16(from: *const u8) -> [Self; 2] {
         [vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))), vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from.add(8))))]

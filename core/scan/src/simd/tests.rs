@@ -42,6 +42,26 @@ fn kernels_agree_on_every_16_bit_value() {
 }
 
 #[test]
+fn kernels_agree_whichever_signs_and_zeros_there_are() {
+    let values = [-2.0, -1.0, -0.0, 0.0, 1.0, 2.0f32];
+    for chosen in 1..1 << values.len() {
+        let subset = (0..values.len()).filter(|at| chosen >> at & 1 == 1).map(|at| values[at]);
+        assert_kernels_agree(Dtype::F16, &encode(Dtype::F16, &Vec::from_iter(subset.cycle().take(STEP_ELEMENTS))));
+    }
+}
+
+#[test]
+fn kernels_agree_on_every_byte_of_every_type() {
+    for &dtype in Dtype::ALL.iter().filter(|dtype| dtype.size() == 1) {
+        for byte in 0..=u8::MAX {
+            assert_kernels_agree(dtype, &[byte; BLOCK_ELEMENTS]);
+            assert_kernels_agree(dtype, &Vec::from_iter((0..=byte).cycle().take(BLOCK_ELEMENTS + 100)));
+            assert_kernels_agree(dtype, &Vec::from_iter([byte, 0x38, 0xb9].into_iter().cycle().take(200)));
+        }
+    }
+}
+
+#[test]
 fn kernels_agree_on_a_constant_where_rounding_errors_add_up() {
     for value in [0.1, 0.999, 1.0 / 3.0, 1e-14, 7e14] {
         assert_kernels_agree(Dtype::F32, &encode(Dtype::F32, &[value; 3 * BLOCK_ELEMENTS]));

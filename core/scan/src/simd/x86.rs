@@ -22,7 +22,15 @@ pub(super) unsafe fn avx512(dtype: Dtype, elements: &[u8]) -> Tally {
 lanes! {
     __m256, 8;
     fn splat(value: f32) -> Self { _mm256_set1_ps(value) }
-    fn load_f32(from: *const u8) -> [Self; 2] { [_mm256_loadu_ps(from.cast()), _mm256_loadu_ps(from.add(32).cast())] }
+    fn load(from: *const u8) -> Self { _mm256_loadu_ps(from.cast()) }
+    fn widen_unsigned(self, bounds: [Self; 2]) -> [Self; 2] {
+        let [words, least, greatest] = transmute::<[Self; 3], [__m256i; 3]>([self, bounds[0], bounds[1]]);
+        transmute([_mm256_min_epu16(least, words), _mm256_max_epu16(greatest, words)])
+    }
+    fn widen_signed(self, bounds: [Self; 2]) -> [Self; 2] {
+        let [words, least, greatest] = transmute::<[Self; 3], [__m256i; 3]>([self, bounds[0], bounds[1]]);
+        transmute([_mm256_min_epi16(least, words), _mm256_max_epi16(greatest, words)])
+    }
     fn load_f16(from: *const u8) -> [Self; 2] {
         [_mm256_cvtph_ps(_mm_loadu_si128(from.cast())), _mm256_cvtph_ps(_mm_loadu_si128(from.add(16).cast()))]
     }
@@ -43,7 +51,10 @@ lanes! {
         let magnitude = _mm256_andnot_ps(_mm256_set1_ps(-0.0), self);
         _mm256_blendv_ps(fallback, self, _mm256_cmp_ps::<_CMP_LT_OQ>(magnitude, _mm256_set1_ps(f32::INFINITY)))
     }
-    fn total(self) -> f32 { transmute::<Self, [f32; 8]>(self).into_iter().sum() }
+    fn total(self) -> f32 {
+        let [a, b, c, d, e, f, g, h] = transmute::<Self, [f32; 8]>(self);
+        ((a + e) + (c + g)) + ((b + f) + (d + h))
+    }
     fn least(self) -> f32 { transmute::<Self, [f32; 8]>(self).into_iter().fold(f32::INFINITY, f32::min) }
     fn greatest(self) -> f32 { transmute::<Self, [f32; 8]>(self).into_iter().fold(f32::NEG_INFINITY, f32::max) }
     fn counted(self) -> u32 { transmute::<Self, [u32; 8]>(self).into_iter().sum() }
@@ -52,7 +63,15 @@ lanes! {
 lanes! {
     __m512, 16;
     fn splat(value: f32) -> Self { _mm512_set1_ps(value) }
-    fn load_f32(from: *const u8) -> [Self; 2] { [_mm512_loadu_ps(from.cast()), _mm512_loadu_ps(from.add(64).cast())] }
+    fn load(from: *const u8) -> Self { _mm512_loadu_ps(from.cast()) }
+    fn widen_unsigned(self, bounds: [Self; 2]) -> [Self; 2] {
+        let [words, least, greatest] = transmute::<[Self; 3], [__m512i; 3]>([self, bounds[0], bounds[1]]);
+        transmute([_mm512_min_epu16(least, words), _mm512_max_epu16(greatest, words)])
+    }
+    fn widen_signed(self, bounds: [Self; 2]) -> [Self; 2] {
+        let [words, least, greatest] = transmute::<[Self; 3], [__m512i; 3]>([self, bounds[0], bounds[1]]);
+        transmute([_mm512_min_epi16(least, words), _mm512_max_epi16(greatest, words)])
+    }
     fn load_f16(from: *const u8) -> [Self; 2] {
         [_mm512_cvtph_ps(_mm256_loadu_si256(from.cast())), _mm512_cvtph_ps(_mm256_loadu_si256(from.add(32).cast()))]
     }

@@ -9,7 +9,6 @@ use serde::Deserialize;
 use super::connect::{Client, on_the_web};
 use super::failure::explain;
 use super::{Address, variable, wait};
-use crate::Version;
 
 /// Where Hugging Face's libraries keep their caches and the user's token.
 pub fn hub_home() -> Option<PathBuf> {
@@ -33,7 +32,6 @@ struct Commit {
 #[derive(Deserialize)]
 struct Sibling {
     rfilename: String,
-    size: u64,
 }
 
 impl Repository {
@@ -52,21 +50,20 @@ impl Repository {
         Ok((parts[..first + 2].join("/"), Self { kind, id, revision: revision.to_owned() }))
     }
 
-    /// A client for the commit, and every file in it.
-    pub(super) fn open(&self, address: &Address) -> io::Result<(Client, Vec<(String, Version)>)> {
+    /// A client for the commit, and the name of every file in it.
+    pub(super) fn open(&self, address: &Address) -> io::Result<(Client, Vec<String>)> {
         let Self { kind, id, revision } = self;
         let hub = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".to_owned());
         let hub = hub.trim_end_matches('/');
         let client = |url: String| on_the_web(&url, token().map(|token| format!("Bearer {token}")), address);
         let commit = wait(async {
-            let api = client(format!("{hub}/api/{kind}/{id}/revision/{revision}?blobs=true"))?;
+            let api = client(format!("{hub}/api/{kind}/{id}/revision/{revision}"))?;
             let reply = async { api.get(&Default::default()).await?.bytes().await };
             reply.await.map_err(|error| explain(&error, address))
         })?;
         let Commit { sha, siblings } = serde_json::from_slice(&commit)
             .map_err(|_| io::Error::other("the Hub's reply is no list of files; check HF_ENDPOINT"))?;
-        let version = |size| Version { size, modified: None, tag: Some(sha.clone()) };
-        let files = siblings.into_iter().map(|file| (file.rfilename, version(file.size))).collect();
+        let files = siblings.into_iter().map(|file| file.rfilename).collect();
         let kind = if *kind == "models" { String::new() } else { format!("{kind}/") };
         Ok((client(format!("{hub}/{kind}{id}/resolve/{sha}"))?, files))
     }

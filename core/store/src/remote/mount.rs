@@ -64,10 +64,11 @@ impl Mount {
     }
 }
 
-fn folders_of(files: Vec<(String, Version)>) -> HashMap<String, Listing> {
+/// The files' versions are left to be asked for.
+fn folders_of(files: Vec<String>) -> HashMap<String, Listing> {
     let mut folders: HashMap<String, Listing> = HashMap::new();
-    for (key, version) in files {
-        let (mut key, mut entry) = (key.as_str(), Entry { version, ..Entry::default() });
+    for key in files {
+        let (mut key, mut entry) = (key.as_str(), Entry::of_kind(Kind::File));
         while !key.is_empty() {
             let (folder, name) = split(key);
             folders.entry(folder.to_owned()).or_default().insert(name.to_owned(), entry);
@@ -136,7 +137,10 @@ impl Place {
         if let Some(known) = lock(&self.mount.entries).get(&self.key) {
             return known.clone().map_err(|kept| again(&kept));
         }
-        let found = keep(self.as_listed().unwrap_or_else(|| self.ask()));
+        let found = keep(match self.as_listed() {
+            Some(Ok(Entry { kind: Kind::File, .. })) if matches!(self.mount.address, Address::Hub(_)) => self.as_file(),
+            listed => listed.unwrap_or_else(|| self.ask()),
+        });
         lock(&self.mount.entries).entry(self.key.clone()).or_insert(found).clone().map_err(|kept| again(&kept))
     }
 
@@ -160,12 +164,11 @@ impl Place {
             listing if listing.is_empty() && !self.key.is_empty() => Err(absent()),
             _ => Ok(Entry::of_kind(Kind::Folder)),
         };
-        let as_file = || self.version_now().map(|version| Entry { version, ..Entry::default() });
         let has_slash = |(path, _): &(PathBuf, _)| *path == self.path() && path.to_string_lossy().ends_with('/');
         if self.key.is_empty() && !self.is_signed() || lock(&self.mount.typed).iter().any(has_slash) {
             return as_folder();
         }
-        match as_file() {
+        match self.as_file() {
             // Some programs mark a folder with an empty object.
             Ok(file) if file.version.size == 0 => as_folder().or(Ok(file)),
             Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -178,6 +181,10 @@ impl Place {
             },
             other => other,
         }
+    }
+
+    fn as_file(&self) -> io::Result<Entry> {
+        self.version_now().map(|version| Entry { version, ..Entry::default() })
     }
 
     fn is_signed(&self) -> bool {
