@@ -28,9 +28,10 @@ def free_port():
 
 def wait_until(is_ready, seconds=120):
     end = time.monotonic() + seconds
-    while not is_ready():
+    while not (found := is_ready()):
         assert time.monotonic() < end, "it never became ready"
         time.sleep(0.05)
+    return found
 
 
 @contextlib.contextmanager

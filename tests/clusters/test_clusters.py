@@ -23,12 +23,13 @@ def find_process(*words):
     return None
 
 
-@pytest.fixture(scope="module")
-def large(tmp_path_factory):
+@pytest.fixture
+def large(tmp_path):
     """Slow enough to scan that a worker can be caught at it."""
-    path = tmp_path_factory.mktemp("large") / "model.safetensors"
+    path = tmp_path / "model.safetensors"
     write_sparse(path, 16, 1 << 28)
-    return path
+    yield path
+    path.unlink()
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def ray():
         env = {"HOME": home, "PATH": f"{TOOLS}:{os.defpath}", "RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": home}
         start = [TOOLS / "ray", "start", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=1"]
         start += ["--disable-usage-stats", "--object-store-memory=300000000"]
-        env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
+        env |= {"RAY_AUTH_TOKEN": os.urandom(32).hex()}
         nodes.enter_context(running([*start, "--head", f"--port={port}", "--include-dashboard=false"], env))
         env |= {"RAY_ADDRESS": f"127.0.0.1:{port}"}
 
@@ -125,9 +126,11 @@ def test_slurm_survives_a_loss(slurm, large, lost):
     env, second = slurm
     with ThreadPoolExecutor() as pool:
         ran = pool.submit(in_a_job, large, env=env)
-        wait_until(lambda: find_process("audit", "--part=1/2"))
-        os.kill(find_process("audit", "--part=1/2"), signal.SIGSTOP if lost == "node" else signal.SIGKILL)
+        worker = wait_until(lambda: find_process("audit", "--part=1/2"))
+        os.kill(worker, signal.SIGSTOP if lost == "node" else signal.SIGKILL)
         if lost == "node":
             subprocess.run(["scontrol", "update", "NodeName=n1", "State=DOWN", "Reason=lost"], env=env, check=True)
             second.kill()
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(worker, signal.SIGKILL)
     assert ran.result().stdout == audit(large, env=env).stdout, ran.result().stderr

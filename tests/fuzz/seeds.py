@@ -3,6 +3,7 @@
 import hashlib
 import json
 import pickle
+import struct
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,6 +48,12 @@ def file() -> Iterator[bytes]:
         elif path.suffix != ".npz" and zipfile.is_zipfile(path):
             yield b"\x02" + pickle_in(path)
     yield b"\x00" + pickle.dumps({"long": bytes(range(256)) * 17}, protocol=2)
+    # A GGUF with an array of one string, and a tensor of one Q4_K block.
+    settings = struct.pack("<Q1sIIQQ1s", 1, b"a", 9, 8, 1, 1, b"b") + struct.pack(
+        "<Q17sII", 17, b"general.alignment", 4, 2
+    )
+    listed = struct.pack("<Q8sIQQIQ", 8, b"a.weight", 2, 256, 1, 12, 0)
+    yield b"\x00GGUF" + struct.pack("<IQQ", 3, 1, 2) + settings + listed + bytes(range(200))
     tensor = {"dtype": "BF16", "shape": [4, 4], "data_offsets": [0, 32]}
     header = {"__metadata__": {"a": "b"}, "a.weight": tensor, "a.weight.absmax": tensor | {"data_offsets": [32, 64]}}
     yield b"\x04" + json.dumps(header).encode()
@@ -54,7 +61,8 @@ def file() -> Iterator[bytes]:
 
 
 def ranks() -> Iterator[bytes]:
-    for choice, path in enumerate(sorted(STACKS.glob("*/*step*/*"))):
+    files = (path for path in STACKS.glob("[!_]*/**/*") if path.is_file() and path.name != "latest")
+    for choice, path in enumerate(sorted((path for path in files if path.parent.name != "single"), key=str)):
         yield bytes([choice]) + (pickle_in(path) if path.suffix == ".pt" else path.read_bytes())
 
 

@@ -52,7 +52,8 @@ pub fn scan(
         let plan = Plan::new(file, 0..u64::MAX);
         Ok(read(file, &plan, scanner, progress)?.finish_with(&plan, file))
     };
-    store::with_readers(|| checkpoints.par_iter_mut().map(|file| scan_file(file.borrow_mut())).collect())
+    let bytes = checkpoints.iter().map(|file| workload(file.borrow())).sum();
+    store::with_readers_of(bytes, || checkpoints.par_iter_mut().map(|file| scan_file(file.borrow_mut())).collect())
 }
 
 /// Reads the pieces that begin in a `share` of the files' [`workload`]s, laid end to end. A file with none gives `None`.
@@ -67,7 +68,9 @@ pub fn scan_share(
         let plan = Plan::new(file, share.start.saturating_sub(start)..share.end.saturating_sub(start));
         (!plan.jobs.is_empty()).then(|| read(file, &plan, scanner, progress)).transpose()
     };
-    store::with_readers(|| checkpoints.par_iter().zip(Vec::from_iter(starts)).map(scan_file).collect())
+    store::with_readers_of(share.end - share.start, || {
+        checkpoints.par_iter().zip(Vec::from_iter(starts)).map(scan_file).collect()
+    })
 }
 
 fn read(file: &Checkpoint, plan: &Plan, scanner: &Scanner, progress: &(dyn Fn(u64) + Sync)) -> Result<Sums, String> {

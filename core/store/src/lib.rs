@@ -8,11 +8,13 @@
 mod entry;
 mod file;
 mod local;
+mod readers;
 mod remote;
 
 pub use entry::{Entry, Kind, Version};
 pub use file::{OpenFile, Section, changed};
-pub use remote::{admit, as_typed, hub_home, take_failures, variables_for, with_readers};
+pub use readers::{with_readers, with_readers_of};
+pub use remote::{admit, as_typed, hub_home, take_failures, variables_for};
 
 use std::io;
 use std::path::{Path, PathBuf};

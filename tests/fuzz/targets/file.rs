@@ -1,5 +1,5 @@
-//! Every format of one file: pickles with the PyTorch, NumPy and Paddle readers on them, safetensors, `.npy`, `.npz`
-//! and shard indexes. The first byte chooses what the rest is, since few mutations of a zip archive leave it whole.
+//! Every format of one file: pickles with the PyTorch, NumPy and Paddle readers on them, safetensors, GGUF,
+//! `.npy`, `.npz` and shard indexes. The first byte chooses what the rest is, since few mutations of a zip archive leave it whole.
 
 #![no_main]
 

@@ -1,5 +1,5 @@
-//! The ZeRO and distributed-checkpoint readers. The first byte chooses one file of the real samples, and the rest
-//! replaces it or, in a DeepSpeed file, its pickle.
+//! The readers of rank files. The first byte chooses one file of the real samples, and the rest replaces it or, in a
+//! file of `torch.save`, its pickle.
 
 #![no_main]
 
@@ -10,22 +10,20 @@ use std::io::{Cursor, Write};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use ckpt_audit_formats::{RankSet, Stack};
+use ckpt_audit_formats::{RankPattern, RankSet, Stack, open};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
-
-const SAMPLES: [&str; 4] = ["fsdp/step_1", "grid/step_1", "zero2/global_step2", "zero3/global_step2"];
 
 /// Each file's name, its copy and its bytes, sorted by name.
 static FILES: LazyLock<Vec<(String, PathBuf, Vec<u8>)>> = LazyLock::new(|| {
     // Waking another thread would take longer than an input does.
     rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build_global().unwrap();
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../support/stacks");
     let mut files = Vec::new();
-    for sample in SAMPLES {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../support/stacks").join(sample);
-        for entry in folder.read_dir().unwrap().map(Result::unwrap) {
-            let name = format!("{sample}/{}", entry.file_name().display());
-            let bytes = std::fs::read(entry.path()).unwrap();
+    for path in walkdir::WalkDir::new(&root).min_depth(2).into_iter().map(|entry| entry.unwrap().into_path()) {
+        let name = path.strip_prefix(&root).unwrap().to_str().unwrap().to_owned();
+        if path.is_file() && !name.starts_with("single/") && !name.starts_with('_') && !name.ends_with("latest") {
+            let bytes = std::fs::read(path).unwrap();
             files.push((name.clone(), scratch::write(&name, &bytes), bytes));
         }
     }
@@ -52,9 +50,14 @@ fn with_pickle(original: &[u8], pickle: &[u8]) -> Vec<u8> {
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((choice, bytes)) = input.split_first() else { return };
     let (name, path, original) = &FILES[usize::from(*choice) % FILES.len()];
-    let (stack, folder) = (Stack::of(path).unwrap(), path.parent().unwrap());
-    scratch::write(name, &if stack == Stack::DeepSpeed { with_pickle(original, bytes) } else { bytes.to_vec() });
-    let files = FILES.iter().map(|(_, path, _)| path.clone()).filter(|path| path.starts_with(folder)).collect();
-    consume::consume(&RankSet { stack, folder: folder.to_owned(), files, is_whole_folder: true }.open());
+    let folder = Stack::folder_of(path);
+    scratch::write(name, &if name.ends_with(".pt") { with_pickle(original, bytes) } else { bytes.to_vec() });
+    let files: Vec<_> = FILES.iter().map(|(_, path, _)| path.clone()).filter(|path| path.starts_with(folder)).collect();
+    if let Some(stack) = Stack::of(path) {
+        consume::consume(&RankSet { stack, folder: folder.to_owned(), files, is_whole_folder: true }.open());
+    } else if let Some((pattern, _)) = RankPattern::of(&open(path)) {
+        let ranks = files.iter().filter_map(|path| Some((pattern.rank_of(path)?, open(path))));
+        consume::consume(&[pattern.join(ranks.collect(), true).unwrap()]);
+    }
     scratch::write(name, original);
 });

@@ -1,5 +1,7 @@
 //! Elements of one byte. These are plain loops: they are inlined into each kernel, and vectorized there.
 
+use std::mem::MaybeUninit;
+
 use ckpt_audit_sdk::Dtype;
 
 use super::BLOCK_ELEMENTS;
@@ -7,7 +9,7 @@ use crate::tally::Tally;
 
 /// Writes float8 elements as float16, and gives the factor that restores their values. `None` if one has no such form.
 #[inline(always)]
-pub(super) fn as_halves(dtype: Dtype, elements: &[u8], halves: &mut [[u8; 2]]) -> Option<f64> {
+pub(super) fn as_halves(dtype: Dtype, elements: &[u8], halves: &mut [MaybeUninit<[u8; 2]>]) -> Option<f64> {
     // How far to shift the bits after the sign, the factor, and the bits that spell NaN where float16 would not.
     let (shift, factor, mask, nan) = match dtype {
         Dtype::F8E4M3Fn => (7, 256.0, 0x7f, 0x7f),
@@ -19,7 +21,7 @@ pub(super) fn as_halves(dtype: Dtype, elements: &[u8], halves: &mut [[u8; 2]]) -
     // Extending the sign brings it to the top, and leaves one copy of it to clear.
     let kept: u16 = if shift == 7 { 0xbfff } else { 0xffff };
     for (half, &byte) in halves.iter_mut().zip(elements) {
-        *half = ((i16::from(byte as i8) as u16).wrapping_mul(1 << shift) & kept).to_le_bytes();
+        half.write(((i16::from(byte as i8) as u16).wrapping_mul(1 << shift) & kept).to_le_bytes());
     }
     (elements.iter().fold(u8::MAX, |least, byte| ((byte & mask) ^ nan).min(least)) != 0).then_some(factor)
 }

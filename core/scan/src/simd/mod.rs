@@ -15,6 +15,8 @@ mod tests;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use std::mem::MaybeUninit;
+
 use ckpt_audit_sdk::Dtype;
 use half::{bf16, f16};
 
@@ -117,11 +119,13 @@ unsafe fn block<L: Lanes>(dtype: Dtype, elements: &[u8]) -> Tally {
         Dtype::U8 => bytes::integers::<false>(elements),
         Dtype::I8 => bytes::integers::<true>(elements),
         _ => {
-            let halves = &mut [[0; 2]; BLOCK_ELEMENTS][..elements.len()];
+            // Clearing it would add a quarter to the time. `as_halves` writes all of it.
+            let halves = &mut [MaybeUninit::uninit(); BLOCK_ELEMENTS][..elements.len()];
             let Some(factor) = bytes::as_halves(dtype, elements, halves) else {
                 return portable::tally(dtype, elements);
             };
-            let mut tally = checked_block::<L, { Dtype::F16 as u8 }>(Dtype::F16, halves.as_flattened());
+            let mut tally =
+                checked_block::<L, { Dtype::F16 as u8 }>(Dtype::F16, halves.assume_init_ref().as_flattened());
             [&mut tally.min, &mut tally.max, &mut tally.sum].into_iter().for_each(|value| *value *= factor);
             Tally { squares: tally.squares * factor * factor, ..tally }
         }

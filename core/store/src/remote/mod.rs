@@ -148,14 +148,6 @@ pub fn take_failures() -> Vec<(PathBuf, String)> {
     lock(&MOUNTS).iter().flat_map(|mount| mount.take_failures()).collect()
 }
 
-/// Runs `work` with enough of rayon's threads to keep a store busy, if one is in use. They mostly wait.
-pub fn with_readers<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    static POOL: LazyLock<Option<rayon::ThreadPool>> = LazyLock::new(|| {
-        rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads().max(AT_ONCE)).build().ok()
-    });
-    let is_remote = !lock(&MOUNTS).is_empty();
-    match is_remote.then(|| POOL.as_ref()).flatten() {
-        Some(pool) => pool.install(work),
-        None => work(),
-    }
+pub(crate) fn is_in_use() -> bool {
+    !lock(&MOUNTS).is_empty()
 }

@@ -1,8 +1,10 @@
 //! Bytes as pickle protocol 2 spells them: the UTF-8 of a string whose characters are the bytes' values.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+
 use std::ops::Range;
 
-use pulp::Arch;
 use rayon::prelude::*;
 
 use crate::{Fault, OpenFile};
@@ -30,10 +32,7 @@ impl Latin1Index {
         let survey = |block: &mut Vec<u8>, start: u64| {
             block.resize((stored.end - start).min(BLOCK) as usize, 0);
             file.read_at(start, block)?;
-            let (count, is_valid) = Arch::new().dispatch(
-                #[inline(always)]
-                || count(block),
-            );
+            let (count, is_valid) = count(block);
             Ok::<_, Fault>((block[0], block[block.len() - 1], count, is_valid))
         };
         let starts = Vec::from_iter(stored.clone().step_by(BLOCK as usize)).into_par_iter();
@@ -65,22 +64,16 @@ impl Latin1Index {
     }
 }
 
-/// How many characters end in a block, and whether all after its first byte is right. The loops have no branches and
-/// narrow sums, so that they are vectorized.
-#[inline(always)]
+/// How many characters end in a block, and whether all after its first byte is right.
 fn count(block: &[u8]) -> (u64, bool) {
-    let wrong =
-        block.iter().zip(&block[1..]).fold(0u8, |wrong, (&before, &byte)| wrong | u8::from(is_wrong(before, byte)));
-    let (rows, rest) = block.as_chunks::<32>();
-    let mut ends = rest.iter().filter(|byte| **byte < 0xc0).count() as u64;
-    for rows in rows.chunks(255) {
-        let mut columns = [0u8; 32];
-        for row in rows {
-            (0..32).for_each(|at| columns[at] = columns[at].wrapping_add(u8::from(row[at] < 0xc0)));
-        }
-        ends += columns.into_iter().map(u64::from).sum::<u64>();
-    }
-    (ends, wrong == 0)
+    #[cfg(target_arch = "x86_64")]
+    let (done, ends, is_valid) = pulp::x86::V3::try_new().map_or((0, 0, true), |simd| avx2::count(simd, block));
+    #[cfg(not(target_arch = "x86_64"))]
+    let (done, ends, is_valid) = (0, 0, true);
+    let rest = block[done..].iter().zip(&block[done + 1..]);
+    let is_any_wrong = rest.fold(false, |wrong, (&before, &byte)| wrong | is_wrong(before, byte));
+    let more = block[done + 1..].iter().chain(&block[..1]).filter(|byte| **byte < 0xc0).count();
+    (ends + more as u64, is_valid && !is_any_wrong)
 }
 
 /// Keeps the block that was read last, since the next read begins in it.
@@ -124,7 +117,7 @@ impl Latin1Reader {
 /// Decodes all after the first byte of `spelled`, and counts the result.
 fn decode(spelled: &[u8], decoded: &mut [u8]) -> usize {
     #[cfg(target_arch = "x86_64")]
-    let (done, mut count) = pulp::x86::V3::try_new().map_or((0, 0), |simd| vectors::decode(simd, spelled, decoded));
+    let (done, mut count) = pulp::x86::V3::try_new().map_or((0, 0), |simd| avx2::decode(simd, spelled, decoded));
     #[cfg(not(target_arch = "x86_64"))]
     let (done, mut count) = (0, 0);
     // Random bytes would defeat branch prediction: write every byte, and move on only where a character ends.
@@ -133,55 +126,6 @@ fn decode(spelled: &[u8], decoded: &mut [u8]) -> usize {
         count += usize::from(byte < 0xc0);
     }
     count
-}
-
-#[cfg(target_arch = "x86_64")]
-mod vectors {
-    use std::arch::x86_64::{__m128i, __m256i};
-
-    use pulp::cast;
-    use pulp::x86::V3;
-
-    /// For each set of eight bytes to keep, the shuffle that brings them to the front.
-    const PACKING: [u64; 256] = {
-        let (mut table, mut kept) = ([0; 256], 1usize);
-        while kept < 256 {
-            table[kept] = table[kept & (kept - 1)] << 8 | kept.trailing_zeros() as u64;
-            kept += 1;
-        }
-        table
-    };
-
-    /// Gives how many bytes it took, and how many it made of them.
-    pub fn decode(simd: V3, spelled: &[u8], decoded: &mut [u8]) -> (usize, usize) {
-        let V3 { avx, avx2, .. } = simd;
-        let (befores, bytes) = (spelled.as_chunks::<32>().0, spelled[1..].as_chunks::<32>().0);
-        let mut count = 0;
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                for (&before, &byte) in befores.iter().zip(bytes) {
-                    let (before, byte): (__m256i, __m256i) = (cast(before), cast(byte));
-                    let carried =
-                        avx2._mm256_and_si256(avx2._mm256_slli_epi16::<6>(before), avx2._mm256_srli_epi16::<1>(byte));
-                    let values = avx2._mm256_or_si256(byte, avx2._mm256_and_si256(carried, avx._mm256_set1_epi8(0x40)));
-                    let ends =
-                        !avx2._mm256_movemask_epi8(avx2._mm256_and_si256(byte, avx2._mm256_add_epi8(byte, byte)));
-                    let [low, high]: [__m128i; 2] = cast(values);
-                    let eights = [low, simd.sse2._mm_srli_si128::<8>(low), high, simd.sse2._mm_srli_si128::<8>(high)];
-                    let (out, mut at) = (&mut decoded[count..][..32], 0);
-                    for (eight, kept) in eights.into_iter().zip(ends.to_le_bytes()) {
-                        let shuffle = cast([PACKING[usize::from(kept)], 0]);
-                        let [packed, _]: [u64; 2] = cast(simd.ssse3._mm_shuffle_epi8(eight, shuffle));
-                        out[at..][..8].copy_from_slice(&packed.to_le_bytes());
-                        at += kept.count_ones() as usize;
-                    }
-                    count += at;
-                }
-            },
-        );
-        (32 * bytes.len(), count)
-    }
 }
 
 #[cfg(test)]
@@ -197,6 +141,19 @@ mod tests {
             let mut decoded = vec![0; spelled.len()];
             assert_eq!((decode(&spelled, &mut decoded), &decoded[..len]), (len, &bytes[..]));
             assert_eq!(count(&spelled), (len as u64 + 1, true));
+        }
+    }
+
+    #[test]
+    fn a_spelling_is_valid_just_when_it_is_the_utf8_of_bytes() {
+        for (first, second) in (0..=255).flat_map(|first| (0..=255).map(move |second| (first, second))) {
+            let is_valid = str::from_utf8(&[first, second]).is_ok_and(|text| text.chars().all(|it| it <= 'ÿ'));
+            let is_overlong = matches!((first, second), (0xc0 | 0xc1, 0x80..0xc0));
+            for at in [1, 32, 66] {
+                let mut spelled = [b'a'; 70];
+                spelled[at..at + 2].copy_from_slice(&[first, second]);
+                assert!(count(&spelled).1 == is_valid || is_overlong, "{first:x} {second:x} at {at}");
+            }
         }
     }
 }
