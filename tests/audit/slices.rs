@@ -136,6 +136,14 @@ fn copies_that_must_be_equal_are_compared() {
 }
 
 #[test]
+fn a_rank_of_another_step_is_named() {
+    let scratch = copy_of("zero2");
+    let file = scratch.path("save/global_step2/bf16_zero_pp_rank_2_mp_rank_00_optim_states.pt");
+    set(&file, "optimizer_state_dict/base_optimizer_state/state/0/step", 0, 7.0);
+    scratch.json("save").finds(&[DIFFER]).says("and 7 on bf16_zero_pp_rank_2");
+}
+
+#[test]
 fn a_lost_or_cut_file_is_named() {
     for (name, file, called) in [
         ("megatron", "iter_0000001/mp_rank_01_001/model_optim_rng.pt", "mp_rank_01_001/model_optim_rng.pt"),

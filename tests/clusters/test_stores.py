@@ -135,6 +135,7 @@ def test_wrong_settings_are_named_and_no_credential_is_printed(store, folder):
         ("s3://runs/root", {"AWS_SESSION_TOKEN": "wrong-token"}, "check the credentials"),
         ("s3://runs/root", {"AWS_ACCESS_KEY_ID": "wrong-\nkey"}, "stray character"),
         ("s3://runs/root", {"AWS_ENDPOINT_URL": "127.0.0.1:1"}, "is no URL"),
+        ("s3://runs/root", {"AWS_ACCESS_KEY_ID": "", "AWS_EC2_METADATA_DISABLED": "true"}, "no credentials"),
         ("s3://absent/root", {}, "NoSuchBucket"),
         ("s3://runs/absent", {}, "no such file or folder"),
         (f"s3://{KEY}:{SECRET}@runs/root", {}, "in the environment"),
@@ -161,6 +162,17 @@ def test_a_profile_and_a_signed_url_open_the_store(store, folder, tmp_path):
     signed = store.client.generate_presigned_url("get_object", {"Bucket": "runs", "Key": "root/broken.pth"})
     ran = audit(signed, env=env)
     assert (ran.returncode, "X-Amz" in ran.stdout) == (1, False), ran.stderr
+
+
+def test_googles_client_reads_a_public_bucket(store, folder):
+    """Its XML API is S3's, but for signing."""
+    store.client.create_bucket(Bucket="open")
+    store.client.upload_file(str(folder / "root/broken.pth"), "open", "run/broken.pth")
+    rule = {"Effect": "Allow", "Principal": "*", "Action": "s3:*", "Resource": ["arn:aws:s3:::open*"]}
+    store.client.put_bucket_policy(Bucket="open", Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]}))
+    env = {"GOOGLE_BASE_URL": store.env["AWS_ENDPOINT_URL"], "GOOGLE_SKIP_SIGNATURE": "true"}
+    ran = audit("gs://open/run", env=env)
+    assert (ran.returncode, "gs://open/run/broken.pth" in ran.stdout) == (1, True), ran.stderr
 
 
 def test_parts_are_kept_in_a_bucket_and_go_stale_with_its_objects(store, folder):

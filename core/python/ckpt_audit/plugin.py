@@ -56,6 +56,7 @@ class Stats:
     max: float
     mean: float
     rms: float
+    has_no_blank_run: bool
 
     @property
     def non_finite(self) -> int:

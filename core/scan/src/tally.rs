@@ -9,6 +9,8 @@ pub(crate) struct Tally {
     pub pos_inf: u64,
     pub neg_inf: u64,
     pub zeros: u64,
+    /// How many of them are known to lie in no long run.
+    pub scattered: u64,
     pub min: f64,
     pub max: f64,
     /// `sum` and `squares` are of the values divided by this. It is 1 unless float64 squares would leave the range.
@@ -20,7 +22,19 @@ pub(crate) struct Tally {
 impl Default for Tally {
     fn default() -> Self {
         let (min, max) = (f64::INFINITY, f64::NEG_INFINITY);
-        Self { finite: 0, nan: 0, pos_inf: 0, neg_inf: 0, zeros: 0, min, max, unit: 1.0, sum: 0.0, squares: 0.0 }
+        Self {
+            finite: 0,
+            nan: 0,
+            pos_inf: 0,
+            neg_inf: 0,
+            zeros: 0,
+            scattered: 0,
+            min,
+            max,
+            unit: 1.0,
+            sum: 0.0,
+            squares: 0.0,
+        }
     }
 }
 
@@ -63,6 +77,7 @@ impl Tally {
             pos_inf: self.pos_inf + other.pos_inf,
             neg_inf: self.neg_inf + other.neg_inf,
             zeros: self.zeros + other.zeros,
+            scattered: self.scattered + other.scattered,
             min: self.min.min(other.min),
             max: self.max.max(other.max),
             unit,
@@ -76,6 +91,7 @@ impl Tally {
         let mut stats = Stats::default();
         [stats.finite, stats.nan, stats.pos_inf, stats.neg_inf, stats.zeros] =
             [self.finite, self.nan, self.pos_inf, self.neg_inf, self.zeros].map(|count| count * repeats);
+        stats.has_no_blank_run = self.scattered == self.zeros;
         let count = self.finite as f64;
         // Adding zero turns -0 into 0, on which the instruction sets' min and max disagree.
         [stats.min, stats.max, stats.mean, stats.rms] = match self.finite {

@@ -112,6 +112,9 @@ typedef struct AuditStats {
     size_t size;
     uint64_t finite, nan, pos_inf, neg_inf, zeros;
     double min, max, mean, rms;
+
+    /* Since 1.1. 1 if it is known that no 32 zero bytes follow each other where it is stored. */
+    uint32_t has_no_blank_run;
 } AuditStats;
 
 /* A piece of a tensor that is split over several files. */

@@ -148,6 +148,8 @@ pub struct Stats {
     pub mean: f64,
     /// The root mean square of the finite values.
     pub rms: f64,
+    /// Whether it is known that no 32 zero bytes follow each other where it is stored.
+    pub has_no_blank_run: bool,
 }
 
 impl Stats {

@@ -38,7 +38,8 @@ pub fn check(run: &Run, trainables: &Trainables, report: &mut Report) -> Result<
     }
     match (recipe.training, half.is_empty()) {
         (true, false) => report.add(trainables.cure(run, judge(run, &half, optimizer))),
-        (false, false) => report.add(
+        // Nothing trains a GGUF file.
+        (false, false) if run.files().iter().all(|file| file.format != "gguf") => report.add(
             Finding::note(&RULE, format!("{} stored as float16, which Adam would turn to NaN in one step", count(half.len(), "weight")))
                 .fix(format!("nothing, for inference; to check a training run, give its --config, or --set optimizer=adamw --set dtype=DTYPE; {OBSERVE}")),
         ),

@@ -21,7 +21,9 @@ pub fn check(run: &Run, report: &mut Report) -> Result<()> {
     if !run.files().iter().any(|file| JOINED.contains(&file.format.as_str())) {
         report.inapplicable(&RULE, "no save of several ranks");
     }
-    for file in run.files() {
+    // A damaged file has its own finding, and its numbers mean nothing.
+    let is_sound = run.observed(Observed::BadChecksum).next().is_none();
+    for file in run.files().iter().filter(|_| is_sound) {
         let seen: Vec<_> = file.observations.iter().filter(|seen| seen.kind == Observed::ReplicasDiffer).collect();
         let (counts, copies): (Vec<_>, Vec<_>) = seen.iter().copied().partition(|seen| seen.tensors.is_empty());
         let mut names: Vec<_> = copies.iter().map(|seen| &seen.subject).collect();

@@ -81,7 +81,7 @@ impl<'a> Elements<'a> {
     pub fn hole(&self, zeros: u64) -> Result<Option<Range<u64>>> {
         let all = self.tensor.numel();
         let shortest = self.row.clamp(SHORTEST_HOLE, LONG).max(all / MOST_PROBES);
-        if zeros < shortest {
+        if zeros < shortest || self.tensor.stats.is_some_and(|stats| stats.has_no_blank_run) {
             return Ok(None);
         }
         // Probes are closer than a hole is long, and at least some hundreds where zeros are common.

@@ -56,8 +56,9 @@ impl Plugin for LoraScale {
     fn check(run: &Run, report: &mut Report) -> Result<()> {
         let adapter = adapter::Adapter::of(run);
         if adapter.modules.is_empty() {
-            if run.subjects().any(|tensor| tensor.name.ends_with(".lora_a")) {
-                report.skip_all("the adapter is in MLX's layout, which is not read");
+            if let Some(tensor) = run.subjects().find(|tensor| tensor.name.ends_with(".lora_a")) {
+                let layout = if run.files()[tensor.file].format == "gguf" { "GGUF" } else { "MLX" };
+                report.skip_all(format!("the adapter is in {layout}'s layout, which is not read"));
             }
             // These also judge an adapter that is only described, or only planned.
             no_adapter::check(run, &adapter, report)?;

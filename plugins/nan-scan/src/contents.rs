@@ -23,7 +23,7 @@ pub const ENCODE_AGAIN: &str = "this is cached data, and no model: delete it and
 pub fn is_export(run: &Run) -> bool {
     let is_of_run = !run.history().log.is_empty() || !run.history().moves.is_empty() || !run.history().is_last;
     !is_of_run
-        && run.file_named("config.json").is_some()
+        && (run.file_named("config.json").is_some() || run.files().iter().any(|file| file.format == "gguf"))
         && run.file_named("training_args.bin").is_none()
         && run.subjects().all(|tensor| tensor.position.is_none())
 }

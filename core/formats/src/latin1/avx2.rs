@@ -19,10 +19,10 @@ const PACKING: [u64; 256] = {
 pub fn decode(simd: V3, spelled: &[u8], decoded: &mut [u8]) -> (usize, usize) {
     let V3 { avx, avx2, .. } = simd;
     let (befores, bytes) = (spelled.as_chunks::<32>().0, spelled[1..].as_chunks::<32>().0);
-    let mut count = 0;
     simd.vectorize(
         #[inline(always)]
         || {
+            let mut count = 0;
             for (&before, &byte) in befores.iter().zip(bytes) {
                 let (before, byte): (__m256i, __m256i) = (cast(before), cast(byte));
                 let carried =
@@ -40,9 +40,9 @@ pub fn decode(simd: V3, spelled: &[u8], decoded: &mut [u8]) -> (usize, usize) {
                 }
                 count += at;
             }
+            (32 * bytes.len(), count)
         },
-    );
-    (32 * bytes.len(), count)
+    )
 }
 
 /// Gives how many bytes it took, how many characters end in them, and whether they are all right.

@@ -1,6 +1,6 @@
 //! Builds a checkpoint whose tensors are made of fragments of rank files.
 
-use ckpt_audit_sdk::{Dtype, Role, Value};
+use ckpt_audit_sdk::{Dtype, Observation, Observed, Role, Value};
 
 use crate::pickle::Budget;
 use crate::{Checkpoint, Fault, Part, StoredTensor, limits, roles};
@@ -48,6 +48,23 @@ impl Joiner {
         let tensor = self.tensor(name, stored.dtype, &stored.shape, stored.role)?;
         self.whole.tensors[tensor].shard.clone_from(&stored.shard);
         self.part(tensor, vec![0; stored.shape.len()], file, stored).map(|()| tensor)
+    }
+
+    /// Notes that ranks hold copies of `subject` which must be equal, and are not.
+    pub fn observe_replicas(&mut self, subject: &str, detail: String, amount: u64, tensors: Vec<usize>) {
+        let mut seen = Observation::default();
+        (seen.kind, seen.subject, seen.detail) = (Observed::ReplicasDiffer, subject.to_owned(), detail);
+        (seen.amount, seen.tensors) = (amount, tensors);
+        self.whole.observe(seen);
+    }
+
+    /// The same for a count that every rank of one save has alike. Each comes with its rank's name.
+    pub fn compare_counts(&mut self, key: &str, mut counts: impl Iterator<Item = (String, u64)>) {
+        if let Some(((ours, a), (theirs, b))) =
+            counts.next().and_then(|first| Some((first.clone(), counts.find(|it| it.1 != first.1)?)))
+        {
+            self.observe_replicas(key, format!("{key} is {a} on {ours}, and {b} on {theirs}"), 0, Vec::new());
+        }
     }
 
     pub fn finish(mut self, metadata: Result<Value, Fault>) -> Checkpoint {

@@ -47,7 +47,7 @@ impl Tile {
         let [min, max, unit, sum, squares] =
             std::array::from_fn(|at| f64::from_le_bytes(written.as_chunks().0[2 + at]));
         let finite = (self.count() as u64).saturating_sub(nan + pos_inf + neg_inf);
-        Tally { finite, nan, pos_inf, neg_inf, zeros, min, max, unit, sum, squares }
+        Tally { finite, nan, pos_inf, neg_inf, zeros, scattered: 0, min, max, unit, sum, squares }
     }
 }
 

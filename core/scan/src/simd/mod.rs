@@ -65,7 +65,7 @@ impl Kernel {
     }
 
     pub(crate) fn tally(self, dtype: Dtype, elements: &[u8], total: &mut Tally) {
-        let mut rest = elements;
+        let (mut rest, zeros) = (elements, total.zeros);
         let is_float =
             matches!(dtype, Dtype::F16 | Dtype::BF16 | Dtype::F32) || dtype.is_float8() && dtype != Dtype::F8E8M0Fnu;
         if let Some(block) = self.block.filter(|_| is_float || matches!(dtype, Dtype::U8 | Dtype::I8)) {
@@ -78,6 +78,11 @@ impl Kernel {
         }
         if !rest.is_empty() {
             total.merge(&portable::tally(dtype, rest));
+        }
+        // Codes are full of zeros. Knowing that these make no hole saves a rule from reading them again.
+        let is_blank = |bytes: &[u8; 16]| *bytes == [0; 16];
+        if total.zeros > zeros && !elements.as_chunks().0.iter().chain(elements.last_chunk()).any(is_blank) {
+            total.scattered += total.zeros - zeros;
         }
     }
 }
@@ -207,6 +212,7 @@ unsafe fn accumulate<L: Lanes, const DTYPE: u8, const MASKED: bool>(elements: &[
         pos_inf,
         neg_inf,
         zeros: zeros.into(),
+        scattered: 0,
         min: min.into(),
         max: max.into(),
         unit: 1.0,

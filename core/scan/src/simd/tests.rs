@@ -69,6 +69,20 @@ fn kernels_agree_on_a_constant_where_rounding_errors_add_up() {
 }
 
 #[test]
+fn a_run_of_32_zero_bytes_is_noticed_wherever_it_lies() {
+    let has_none = |elements: &[u8]| {
+        let mut tally = Tally::default();
+        elements.chunks(100).for_each(|run| Kernel::available()[0].tally(Dtype::U8, run, &mut tally));
+        tally.finish(1).has_no_blank_run
+    };
+    let codes = [0, 0, 7].repeat(100);
+    assert!(has_none(&codes));
+    for start in 0..=codes.len() - 32 {
+        assert!(!has_none(&[&codes[..start], &[0; 32], &codes[start + 32..]].concat()), "{start}");
+    }
+}
+
+#[test]
 fn float64_squares_stay_in_range() {
     for value in [1e300, 1e-300] {
         let mut tally = portable::tally(Dtype::F64, &[0; 16]);

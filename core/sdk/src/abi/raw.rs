@@ -54,7 +54,7 @@ c_structs! {
     }
     AuditStats {
         size: usize, finite: u64, nan: u64, pos_inf: u64, neg_inf: u64, zeros: u64,
-        min: f64, max: f64, mean: f64, rms: f64,
+        min: f64, max: f64, mean: f64, rms: f64, has_no_blank_run: u32,
     }
     AuditPart { size: usize, file: usize, rank: i64, non_finite: u64 }
     AuditTensor {

@@ -36,6 +36,11 @@ pub fn builder(bucket: &str) -> io::Result<AmazonS3Builder> {
         let cure = r#"run `eval "$(aws configure export-credentials --format env)"` first"#;
         return Err(io::Error::other(format!("the AWS profile {name} holds no keys of its own; {cure}")));
     }
+    let has_source = [Key::AccessKeyId, Key::ContainerCredentialsRelativeUri, Key::ContainerCredentialsFullUri];
+    let has_no_role = variable("AWS_EC2_METADATA_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true"));
+    if has_no_role && !has_own && !has_source.iter().any(|key| chosen.contains_key(key)) {
+        return Err(io::Error::other("there are no credentials; set AWS_ACCESS_KEY_ID and its secret, or AWS_PROFILE"));
+    }
     // A bucket may be in any region, whichever the user's own is, and S3 does not redirect.
     if ![Key::Endpoint, Key::S3Endpoint].iter().any(|key| chosen.contains_key(key)) {
         chosen.extend(wait(resolve_bucket_region(bucket, &options())).ok().map(|region| (Key::Region, region)));

@@ -88,7 +88,10 @@ pub fn on_the_web(url: &str, authorization: Option<String>, address: &Address) -
         headers.insert("authorization", value);
     }
     let builder = HttpBuilder::new().with_url(url).with_retry(retries());
-    match builder.with_client_options(options().with_default_headers(headers)).build() {
+    match builder
+        .with_client_options(options().with_default_headers(headers).with_allow_http(url.starts_with("http:")))
+        .build()
+    {
         Ok(client) => Ok(Box::new(client)),
         Err(error) => Err(explain(&error, address)),
     }

@@ -88,7 +88,9 @@ impl Cuts {
             let next = format!("{}{second}.{}", &path[..path.len() - module.len()], kind.replace("bias", "weight"));
             shape_of(&next).and_then(|next| next.get(1)?.checked_mul(2)) == shape.first().copied()
         });
-        let is_norm = [module, kind].iter().any(|word| word.contains("norm") || word.starts_with("ln_"));
+        let is_norm = [module, kind]
+            .iter()
+            .any(|word| word.contains("norm") || word.split(|c: char| !c.is_alphabetic()).next() == Some("ln"));
         // The norm inside a state-space mixer, or over all heads at once, is cut with what it follows.
         let is_own = |size| self.width.is_none_or(|width| width == size) || module.ends_with("_layernorm");
         let is_inner = path.contains("mixer") || ["q_norm", "k_norm", "out_norm"].contains(&module);

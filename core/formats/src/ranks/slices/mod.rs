@@ -12,7 +12,7 @@ mod naming;
 use std::collections::{HashMap, HashSet};
 
 use ckpt_audit_sdk::text::number;
-use ckpt_audit_sdk::{Observation, Observed, Role, Value};
+use ckpt_audit_sdk::{Role, Value};
 
 use super::joiner::{Joiner, renumbered};
 use crate::{Checkpoint, Fault, Format, StoredTensor};
@@ -100,7 +100,10 @@ impl<'a> Merger<'a> {
     fn merge(&mut self, path: &mut Vec<String>, members: &Members<'a>) -> Result<Value, Fault> {
         let Some(&(_, first)) = members.iter().find(|(_, value)| !value.is_null()) else { return Ok(Value::Null) };
         match (path.last().map_or("", String::as_str), first) {
-            (key, Value::Int(_)) if path.len() == 1 && COUNTERS.contains(&key) => self.compare_counts(key, members),
+            (key, Value::Int(_)) if path.len() == 1 && COUNTERS.contains(&key) => {
+                let counts = members.iter().filter_map(|(slice, value)| Some((slice.label.clone(), value.as_u64()?)));
+                self.joiner.compare_counts(key, counts);
+            }
             // Each stage lists its own parameters.
             ("params", Value::List(names)) if names.iter().all(|name| name.as_str().is_some()) => {
                 let (names, mut seen) = (members.iter().flat_map(|(_, names)| names.items()), HashSet::new());
@@ -146,15 +149,6 @@ impl<'a> Merger<'a> {
         }
     }
 
-    fn compare_counts(&mut self, key: &str, members: &Members) {
-        let counts = || members.iter().filter_map(|(slice, value)| Some((&slice.label, value.as_u64()?)));
-        if let Some(((ours, a), (theirs, b))) =
-            counts().next().and_then(|first| Some((first, counts().find(|it| it.1 != first.1)?)))
-        {
-            self.observe(key, format!("{key} is {a} on {ours}, and {b} on {theirs}"), 0, Vec::new());
-        }
-    }
-
     fn tensor(&mut self, path: &[String], members: &Members<'a>) -> Result<Value, Fault> {
         let indexed = members
             .iter()
@@ -195,7 +189,7 @@ impl<'a> Merger<'a> {
                     found.elements,
                     slices[at].numel()
                 );
-                self.observe(&name, detail, found.elements, vec![tensor, copy]);
+                self.joiner.observe_replicas(&name, detail, found.elements, vec![tensor, copy]);
             }
         }
         Ok(Value::Tensor(tensor))
@@ -220,13 +214,6 @@ impl<'a> Merger<'a> {
                 (cut, _) => cut,
             }
         })
-    }
-
-    fn observe(&mut self, subject: &str, detail: String, amount: u64, tensors: Vec<usize>) {
-        let mut seen = Observation::default();
-        (seen.kind, seen.subject, seen.detail) = (Observed::ReplicasDiffer, subject.to_owned(), detail);
-        (seen.amount, seen.tensors) = (amount, tensors);
-        self.joiner.whole.observe(seen);
     }
 
     /// It is one rank's copy or piece of a weight, and no parameter of its own.

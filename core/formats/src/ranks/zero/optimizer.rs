@@ -159,14 +159,17 @@ impl<'a> Reader<'a> {
             return Ok(None);
         };
 
-        let mut step = saved[0].state(partition).get("step").as_f64();
-        for (_, steps) in kinds.iter().filter(|(key, _)| *key == "step") {
-            for &(_, place) in steps {
-                let Some(count) = self.scalar(place).filter(|count| count.is_finite()) else { continue };
-                self.used.insert(place);
-                step.get_or_insert(count);
-            }
+        let mut steps: Vec<_> =
+            saved.iter().filter_map(|it| Some((it.file, it.state(partition).get("step").as_f64()?))).collect();
+        for &(_, place) in kinds.iter().filter(|(key, _)| *key == "step").flat_map(|(_, steps)| steps) {
+            let Some(count) = self.scalar(place).filter(|count| count.is_finite()) else { continue };
+            self.used.insert(place);
+            steps.push((place.0, count));
         }
+        let named: Vec<_> =
+            steps.iter().map(|&(file, count)| (self.joiner.whole.rank_files[file].name(), count as u64)).collect();
+        self.joiner.compare_counts("the optimizer's step", named.into_iter());
+        let step = steps.first().map(|(_, count)| *count);
         kinds.retain(|(key, flats)| *key != "step" && self.all_fit(&partitioning, flats));
 
         let mut states = Vec::new();

@@ -133,7 +133,9 @@ unsafe fn observation(raw: &AuditObservation) -> Observation {
 }
 
 unsafe fn tensor(index: usize, raw: &AuditTensor) -> Tensor {
-    let AuditStats { finite, nan, pos_inf, neg_inf, zeros, min, max, mean, rms, .. } = sized(raw.stats);
+    let AuditStats { finite, nan, pos_inf, neg_inf, zeros, min, max, mean, rms, has_no_blank_run, .. } =
+        sized(raw.stats);
+    let has_no_blank_run = has_no_blank_run != 0;
     Tensor {
         index,
         file: raw.file,
@@ -142,7 +144,18 @@ unsafe fn tensor(index: usize, raw: &AuditTensor) -> Tensor {
         shape: slice(raw.shape, raw.rank).to_vec(),
         role: Role::from_code(raw.role),
         origin: Origin::from_code(raw.origin),
-        stats: (!raw.stats.is_null()).then_some(Stats { finite, nan, pos_inf, neg_inf, zeros, min, max, mean, rms }),
+        stats: (!raw.stats.is_null()).then_some(Stats {
+            finite,
+            nan,
+            pos_inf,
+            neg_inf,
+            zeros,
+            min,
+            max,
+            mean,
+            rms,
+            has_no_blank_run,
+        }),
         position: raw.position.try_into().ok(),
         parameter: raw.parameter.try_into().ok(),
         parameter_name: text(raw.parameter_name),

@@ -99,8 +99,21 @@ impl<'a> Arena<'a> {
     }
 }
 
-fn stats(Stats { finite, nan, pos_inf, neg_inf, zeros, min, max, mean, rms }: Stats) -> AuditStats {
-    AuditStats { size: size_of::<AuditStats>(), finite, nan, pos_inf, neg_inf, zeros, min, max, mean, rms }
+fn stats(Stats { finite, nan, pos_inf, neg_inf, zeros, min, max, mean, rms, has_no_blank_run }: Stats) -> AuditStats {
+    let has_no_blank_run = has_no_blank_run.into();
+    AuditStats {
+        size: size_of::<AuditStats>(),
+        finite,
+        nan,
+        pos_inf,
+        neg_inf,
+        zeros,
+        min,
+        max,
+        mean,
+        rms,
+        has_no_blank_run,
+    }
 }
 
 fn part(part: &Part) -> AuditPart {
