@@ -17,5 +17,7 @@ def tensors(path: str) -> Iterator[torch.Tensor]:
 
 if __name__ == "__main__":
     path, method = sys.argv[1:]
-    reduced = (torch.stack(t.aminmax()) if method == "aminmax" else t.sum() for t in tensors(path))
+    # Neither has a float8 kernel.
+    widened = (t.bfloat16() if t.itemsize == 1 else t for t in tensors(path))
+    reduced = (torch.stack(t.aminmax()) if method == "aminmax" else t.sum() for t in widened)
     print(sum(bool(value.isnan().any()) for value in reduced))

@@ -6,6 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import ckpt_audit
 import pytest
 import torch
 from ckpt_audit._check import find_binary
@@ -153,3 +154,23 @@ def test_misuse_is_refused_and_printing_spoils_nothing(audit):
     ]:
         ran = audit(healthy, check=check, loading=loading)
         assert ran.returncode == 2 and words in ran.stderr, ran.stderr
+
+
+def test_the_manuals_plugin_runs_in_the_callers_interpreter_and_under_audit_run(audit, tmp_path, monkeypatch):
+    page = (SAMPLES.parent / "docs/plugins.md").read_text()
+    plugin = tmp_path / "audit_plugin_manual.py"
+    plugin.write_text(page.split("```python\n")[1].split("```")[0])
+    for step, rows in [(1, [[0.0, 0], [0, 0]]), (2, [[0.0, 0], [0, 1], [1, 1], [1, 1]])]:
+        torch.save({"fc.weight": torch.tensor(rows)}, tmp_path / f"step-{step}.pt")
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", "")
+        report = ckpt_audit.check(tmp_path, plugins=plugin, plugin_timeout=30, latest=True)
+    said = [it.message for it in report.findings if it.rule == "manual/dead-rows"]
+    assert said == ["25% of the rows of fc.weight are 0"]
+
+    (tmp_path / "train.py").write_text(
+        "import torch\nmodel = torch.nn.Embedding(4, 2, padding_idx=0)\nsgd = torch.optim.SGD(model.parameters())\n"
+        "model(torch.arange(4)).sum().backward()\nsgd.step()"
+    )
+    ran = audit("run", "--plugin", plugin, "--", sys.executable, "train.py")
+    assert "25% of the rows of weight are 0" in ran.stdout, ran.stderr

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import subprocess
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -28,7 +29,9 @@ def check(
     policy: StrPath | Literal[False] | None = None,
     require: str | Iterable[str] = (),
     plugins: StrPath | Iterable[StrPath] = (),
+    plugin_timeout: float | None = None,
     device: str | None = None,
+    latest: bool = False,
 ) -> Report:
     """Audits checkpoints or captured steps, as `audit PATH...` does.
 
@@ -40,9 +43,11 @@ def check(
     if not paths and not config and log is None:
         raise TypeError("check() needs a checkpoint file or folder, a config that names one, or a log")
     flags = [("data", data), ("log", log), ("base", base), ("device", None if device is None else str(device))]
+    flags += [("plugin-timeout", None if plugin_timeout is None else str(plugin_timeout))]
     flags += [("config", path) for path in config]
     flags += [("require", name) for name in several(require)]
     own = [f"--{flag}={os.fspath(value)}" for flag, value in flags if value is not None]
+    own += ["--latest"] if latest else []
     return Auditor([*own, *Auditor.of(settings, fail_on, policy, plugins).flags]).report([], paths)
 
 
@@ -62,6 +67,8 @@ class Auditor:
         plugins: StrPath | Iterable[StrPath],
     ) -> Auditor:
         flags: list[tuple[str, StrPath | None]] = [("fail-on", fail_on), ("policy", policy or None)]
+        # A plugin in Python imports what its caller does.
+        flags += [("python", sys.executable or None)]
         flags += [("set", assignment) for assignment in assignments(settings)]
         flags += [("plugin-dir" if os.path.isdir(path) else "plugin", path) for path in several(plugins)]
         options = [f"--{flag}={os.fspath(value)}" for flag, value in flags if value is not None]

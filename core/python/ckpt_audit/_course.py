@@ -22,7 +22,7 @@ _WINDOW, _WORTH_ASKING = 3, 1.5
 _LEAST_STEPS_BETWEEN = 10
 _MOST_KEPT = 1 << 16
 # The other options are about a model or its data.
-_OF_A_LOG = ("--policy", "--no-policy", "--plugin", "--no-builtin", "--fail-on", "--set=loss=")
+_OF_A_LOG = ("--policy", "--no-policy", "--plugin", "--python", "--no-builtin", "--fail-on", "--set=loss=")
 
 
 def total_of(losses: list[Tensor]) -> Tensor | None:
