@@ -58,13 +58,17 @@ fn layers(dtype: Dtype, bytes: u64) -> Vec<(String, Tensor)> {
 fn compare_cold(name: &str, path: &Path) {
     let dd =
         |flags: &[&str]| run(Command::new("dd").arg(format!("if={}", path.display())).arg("status=none").args(flags)).0;
-    let ways: [&dyn Fn() -> f64; 4] =
-        [&|| bare_read(path, threads()), &|| bare_read(path, 16), &|| dd(&["iflag=direct", "bs=16M"]), &|| {
-            run(&mut audit(path)).0
-        }];
+    let ways: [&dyn Fn() -> f64; 3] =
+        [&|| bare_read(path, threads()), &|| bare_read(path, 16), &|| run(&mut audit(path)).0];
     let cold = |way: &dyn Fn() -> f64| (dd(&["iflag=nocache", "count=0"]), way()).1;
-    let rounds: Vec<_> = (0..ROUNDS).map(|_| ways.map(cold)).collect();
-    let [few, many, direct, scan] = [0, 1, 2, 3].map(|way| median(rounds.iter().map(|round| round[way]).collect()));
+    // A virtual machine hands idle memory back to its host, which slows whatever fills the cache next. So the direct
+    // reads, which leave it idle, come last, and the others take turns to go first.
+    let mut times = [const { Vec::new() }; 3];
+    for way in (0..3 * ROUNDS).flat_map(|round| (round..round + 3).map(|turn| turn % 3)) {
+        times[way].push(cold(ways[way]));
+    }
+    let [few, many, scan] = times.map(median);
+    let direct = median((0..ROUNDS).map(|_| cold(&|| dd(&["iflag=direct", "bs=16M"]))).collect());
     let share = 100.0 * few.min(many).min(direct) / scan;
     println!(
         "{name}, cold: bare read {few:.2} s, by 16 threads {many:.2} s, direct {direct:.2} s; audit {scan:.2} s, {share:.0}% of the disk"

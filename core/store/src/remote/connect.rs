@@ -4,7 +4,6 @@ use std::io;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use object_store::azure::MicrosoftAzureBuilder;
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::http::HttpBuilder;
 use object_store::{BackoffConfig, ClientOptions, HeaderMap, HeaderValue, ObjectStore, RetryConfig};
@@ -12,7 +11,7 @@ use percent_encoding::percent_decode_str;
 use url::Url;
 
 use super::failure::explain;
-use super::{Address, aws, variable};
+use super::{Address, aws, azure, variable};
 
 pub type Client = Box<dyn ObjectStore>;
 
@@ -61,12 +60,7 @@ pub fn client(address: &Address) -> io::Result<Client> {
             let set = settings("GOOGLE_")?.into_iter().fold(plain, |it, (key, value)| it.with_config(key, value));
             set.with_bucket_name(bucket).build().map(|it| Box::new(it) as Client)
         }
-        Address::Azure(container) => {
-            let plain = MicrosoftAzureBuilder::from_env().with_client_options(options()).with_retry(retries());
-            let named = variable("AZURE_STORAGE_ACCOUNT").into_iter().fold(plain, MicrosoftAzureBuilder::with_account);
-            let set = settings("AZURE_")?.into_iter().fold(named, |it, (key, value)| it.with_config(key, value));
-            set.with_container_name(container).build().map(|it| Box::new(it) as Client)
-        }
+        Address::Azure(container) => azure::builder(container)?.build().map(|it| Box::new(it) as Client),
         Address::Web(url) => {
             let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
             let basic = format!("Basic {}", BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(&pair))));

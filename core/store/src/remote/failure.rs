@@ -41,7 +41,7 @@ fn advice(address: &Address) -> &'static str {
              needs AWS_SKIP_SIGNATURE=true"
         }
         Address::Google(_) => "check the credentials (GOOGLE_APPLICATION_CREDENTIALS)",
-        Address::Azure(_) => "check AZURE_STORAGE_ACCOUNT_NAME and the credentials (AZURE_STORAGE_ACCOUNT_KEY)",
+        Address::Azure(_) => "check AZURE_STORAGE_ACCOUNT and the credentials (AZURE_STORAGE_KEY)",
         Address::Hub(_) => "check the repository's name, and set HF_TOKEN if it is private or gated",
         Address::Web(_) => "check the URL",
     }

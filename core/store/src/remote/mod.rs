@@ -1,6 +1,7 @@
 //! The stores that the command line named.
 
 mod aws;
+mod azure;
 mod connect;
 mod failure;
 mod hub;
