@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use ckpt_audit_formats::{RankPattern, RankSet, Stack, open};
+use zip::read::{ArchiveOffset, Config};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
@@ -32,7 +33,8 @@ static FILES: LazyLock<Vec<(String, PathBuf, Vec<u8>)>> = LazyLock::new(|| {
 });
 
 fn with_pickle(original: &[u8], pickle: &[u8]) -> Vec<u8> {
-    let mut old = ZipArchive::new(Cursor::new(original)).unwrap();
+    let config = Config { archive_offset: ArchiveOffset::Known(0) };
+    let mut old = ZipArchive::with_config(config, Cursor::new(original)).unwrap();
     let mut new = ZipWriter::new(Cursor::new(Vec::new()));
     for index in 0..old.len() {
         let entry = old.by_index_raw(index).unwrap();

@@ -51,8 +51,8 @@ const PYTHON: Template = Template {
     ],
     source: "{{crate}}.py",
     plugin: "{{crate}}.py",
-    steps: &["python3 -m unittest"],
-    reference: "It needs NumPy. `audit` brings `ckpt_audit.plugin` with it; install the `ckpt-audit` package for your editor.",
+    steps: &["python3 -m pip install numpy", "python3 -m unittest"],
+    reference: "`audit` brings `ckpt_audit.plugin` with it; install the `ckpt-audit` package for your editor.",
 };
 
 const C: Template = Template {
