@@ -9,6 +9,7 @@ import xmlschema
 HALF = "--config checkpoints/half-adamw/train.sh --data checkpoints/train.jsonl"
 JUDGED = [
     "checkpoints",
+    "checkpoints/half-adamw --latest",
     "checkpoints/healthy-run absent",
     "hostile.safetensors",
     "hostile.safetensors --policy known.toml",
@@ -23,6 +24,7 @@ LISTED = {
     "explain nan-scan": "explain",
     "plugins": "plugins",
     "plugins new my-checks": "new_plugin",
+    "checkpoints/healthy.pth --part 0/2 --parts parts": "part",
 }
 
 pytestmark = pytest.mark.usefixtures("hostile")
